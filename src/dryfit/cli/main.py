@@ -1,0 +1,51 @@
+"""The entry point: finds the command and turns dryfit's errors into a message and a status."""
+
+import json
+import sys
+from importlib import import_module
+
+import click
+
+from dryfit.errors import DryfitError
+
+COMMANDS = ("run", "report", "replay", "measure", "compare", "plan", "op")
+INTERRUPTED = 130
+
+
+class LazyGroup(click.Group):
+    """Imports a command's module only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"dryfit.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dryfit")
+def cli() -> None:
+    """Find out whether a training job fits its GPUs, and how an operator shards, without a GPU."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. A command returns its exit status, or None for 0."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        status = cli.main(arguments, prog_name="dryfit", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = _failed(arguments, error.format_message(), error.exit_code)
+    except DryfitError as error:
+        click.echo(f"dryfit: {error}", err=True)
+        status = _failed(arguments, str(error), error.exit_status)
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("dryfit: interrupted", err=True)
+        status = INTERRUPTED
+    sys.exit(status or 0)
+
+
+def _failed(arguments: list[str], message: str, status: int) -> int:
+    if "--json" in arguments:
+        click.echo(json.dumps({"format": 1, "error": message, "exit_status": status}))
+    return status
