@@ -1,0 +1,73 @@
+"""``dryfit run``: simulate a script or a job."""
+
+import json
+from typing import TYPE_CHECKING
+
+import click
+
+from dryfit.cli.job_options import JobCommand, JobWords, job_options
+from dryfit.cli.progress import rank_progress, unwinding_on_termination
+
+if TYPE_CHECKING:
+    from dryfit.job import Job
+
+DOES_NOT_FIT = 3
+
+
+@click.command("run", cls=JobCommand, options_metavar="[OPTIONS] SCRIPT [ARGS]... | JOB.yaml [--KEY=VALUE]...")
+@job_options()
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON document.")
+def command(words: JobWords, as_json: bool, **options: str | None) -> int:
+    """Simulate a training script or job and say whether it fits.
+
+    \b
+      dryfit run --gpu a100-80gb --world-size 8 train.py --batch 4
+      dryfit run job.yaml --training.seq_len=4096
+      dryfit run --model config.json --world-size 64 --accelerator.tp_size=8
+
+    Everything after a script or module is passed to it. --KEY=VALUE sets any key of the job file; the value is
+    YAML. Exit status: 0 it fits, 1 the simulation failed, 2 bad input, 3 it does not fit.
+    """
+    job = words.source(options).build()
+    if not _is_simulating_worker(job):
+        return 0
+    if not job.dry_run.enabled:
+        note = "dry_run.enabled is false, so nothing was simulated."
+        click.echo(json.dumps({"format": 1, "enabled": False, "note": note}) if as_json else note)
+        return 0
+
+    from dryfit.api import run_job
+    from dryfit.reports.text import print_run
+
+    title = f"Simulating {job.dry_run.virtual_world_size} x {job.device.name}"
+    with unwinding_on_termination(), rank_progress(title) as on_progress:
+        run = run_job(job, on_progress)
+    if as_json:
+        click.echo(json.dumps(run.to_json(), indent=2))
+    else:
+        print_run(run, next_command=None if run.fits else _plan_command(job, words, options))
+    return 0 if run.fits else DOES_NOT_FIT
+
+
+def _is_simulating_worker(job: "Job") -> bool:
+    """Under torchrun, the first worker in dry_run.ranks simulates them all.
+
+    torchrun kills the other workers when one exits with a status, so workers that each saved their own rank
+    would leave half a run whenever a job does not fit.
+    """
+    import os
+
+    from dryfit.job.source import torchrun_rank
+
+    worker = torchrun_rank()
+    if worker is None:
+        return True
+    first = job.first_ranks()[0]
+    return worker == (first if first < int(os.environ["WORLD_SIZE"]) else 0)
+
+
+def _plan_command(job: "Job", words: JobWords, options: dict[str, str | None]) -> str:
+    kept = {name: text for name, text in options.items() if name not in ("out", "ranks", "oom")}
+    if job.model is not None:
+        return words.repeated("plan", kept)
+    return words.repeated("plan", kept, "--vary=--YOUR-BATCH-OPTION")
