@@ -1,0 +1,274 @@
+"""Sends Python's own file functions through the overlay. pathlib, shutil, glob and numpy are built on these."""
+
+import builtins
+import errno
+import functools
+import glob
+import io
+import os
+import posix
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dryfit.guard.overlay import Overlay, Place, failure
+from dryfit.guard.patching import Patches
+
+Function = Callable[..., Any]
+
+
+class _Redirected:
+    """Acts like the built-in it replaces: it binds to no class, pickles by name, and is in `os.supports_dir_fd`."""
+
+    def __init__(self, original: Function, redirect: Function) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._redirect = original, redirect
+        self.__module__ = "os" if original.__module__ == "posix" else "builtins"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._redirect(self._original, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> str:
+        return self._original.__name__
+
+
+class _Entry:
+    """An `os.DirEntry` of a folder that the script has changed."""
+
+    def __init__(self, name: Any, path: Any, absolute: str) -> None:
+        self.name, self.path, self._absolute = name, path, absolute
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._absolute, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self._absolute)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self._absolute) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self._absolute) and (follow_symlinks or not self.is_symlink())
+
+
+class _Listing(Iterator[_Entry]):
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._entries = iter(entries)
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __enter__(self) -> "_Listing":
+        return self
+
+    def close(self, *_: Any) -> None:
+        self._entries = iter(())
+
+    __exit__ = close
+
+
+class FileCalls:
+    """Each method takes the original function, then that function's arguments."""
+
+    def __init__(self, overlay: Overlay) -> None:
+        self.overlay = overlay
+        self._opened: dict[int, str] = {}
+
+    def _path_of(self, descriptor: int) -> str:
+        path = self._opened.get(descriptor)
+        if path and os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(descriptor)):
+            return path
+        return posix.readlink(f"/proc/self/fd/{descriptor}")
+
+    def _place(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Place:
+        path = self._path_of(path) if isinstance(path, int) else os.fsdecode(path)
+        return self.overlay.locate(path if dir_fd is None else os.path.join(self._path_of(dir_fd), path), follow)
+
+    def _open_descriptor(self, path: Any, flags: int, mode: int = 0o666, dir_fd: int | None = None) -> int:
+        place = self._place(path, dir_fd, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
+        kept = place.kept
+        if flags & os.O_CREAT and flags & os.O_EXCL:
+            kept = self.overlay.for_creating(place, "write")
+        elif flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC):
+            what = "append" if flags & os.O_APPEND else "write"
+            kept = self.overlay.for_writing(place, what, not flags & os.O_TRUNC, bool(flags & os.O_CREAT))
+        descriptor = _naming(path, posix.open, kept, flags, mode)
+        self._opened[descriptor] = place.path
+        return descriptor
+
+    def os_open(self, _: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        return self._open_descriptor(path, flags, mode, dir_fd)
+
+    def open(self, original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        has_opener = kwargs.get("opener") or len(args) > 5  # its os.open is redirected
+        if isinstance(file, int) or has_opener or (set(mode) <= set("rbt") and self.overlay.is_untouched()):
+            return original(file, mode, *args, **kwargs)
+        return original(file, mode, *args, **{**kwargs, "opener": self._open_descriptor})
+
+    def read(self, original: Function, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+        if isinstance(path, int) or self.overlay.is_untouched():
+            return original(path, *args, **kwargs, **({} if dir_fd is None else {"dir_fd": dir_fd}))
+        follow = kwargs.get("follow_symlinks", original.__name__ not in ("lstat", "readlink"))
+        kept = self._place(path, dir_fd, follow).kept
+        return _naming(path, original, os.fsencode(kept) if isinstance(path, bytes) else kept, *args, **kwargs)
+
+    def listdir(self, original: Function, path: Any = None) -> list[Any]:
+        if self.overlay.is_untouched():
+            return original(path)
+        names = _naming(path, self.overlay.names, self._place("." if path is None else path))
+        return [os.fsencode(name) for name in names] if isinstance(path, bytes) else names
+
+    def scandir(self, original: Function, path: Any = None) -> Any:
+        if self.overlay.is_untouched():
+            return original(path)
+        path = "." if path is None else path
+        folder = self._place(path).path
+        prefix = "" if isinstance(path, int) else path
+        names = self.listdir(posix.listdir, path)
+        return _Listing([_Entry(name, os.path.join(prefix, name), f"{folder}/{os.fsdecode(name)}") for name in names])
+
+    def mkdir(self, original: Function, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+        original(self.overlay.for_creating(self._place(path, dir_fd, follow=False), "create"), *args, **kwargs)
+
+    def symlink(self, original: Function, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kw: Any) -> None:
+        original(src, self.overlay.for_creating(self._place(dst, dir_fd, follow=False), "link"), *args, **kw)
+
+    def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
+        source = self._place(src, options.get("src_dir_fd"))
+        target = self._place(dst, options.get("dst_dir_fd"), follow=False)
+        if not source.mode() or target.mode():
+            raise failure(errno.EEXIST, target.path) if source.mode() else failure(errno.ENOENT, source.path)
+        if self.overlay.is_free(source.kept) and self.overlay.is_free(target.kept):
+            original(source.kept, self.overlay.for_creating(target, "link"))
+        else:
+            shutil.copyfile(source.path, target.path)
+
+    def remove(self, original: Function, path: Any, *, dir_fd: int | None = None) -> None:
+        self.overlay.remove(self._place(path, dir_fd, follow=False), folder=original.__name__ == "rmdir")
+
+    def rename(self, _: Function, src: Any, dst: Any, **options: Any) -> None:
+        source = self._place(src, options.get("src_dir_fd"), follow=False)
+        target = self._place(dst, options.get("dst_dir_fd"), follow=False)
+        try:
+            self.overlay.rename(source, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # From a cache to the scratch folder on another disk.
+            if stat.S_ISDIR(source.mode()):
+                shutil.copytree(source.path, target.path, symlinks=True, dirs_exist_ok=True)
+                shutil.rmtree(source.path)
+            else:
+                shutil.copy2(source.path, target.path)
+                os.remove(source.path)
+
+    def truncate(self, original: Function, path: Any, length: int) -> None:
+        if not isinstance(path, int):
+            path = self.overlay.for_writing(self._place(path), "write", keep_content=length > 0, create=False)
+        original(path, length)
+
+    def change_attributes(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> None:
+        follow = kwargs.get("follow_symlinks", not original.__name__.startswith("l"))
+        place = self._place(path, kwargs.pop("dir_fd", None), follow)
+        if not place.mode():
+            raise failure(errno.ENOENT, place.path)
+        if self.overlay.is_free(place.kept):
+            original(place.kept, *args, **kwargs)
+        elif place.kept == place.path:
+            self.overlay.held.add("change of attributes", place.path)
+
+    def chdir(self, original: Function, path: Any) -> None:
+        place = self._place(path)
+        _naming(path, original, place.kept)
+        self.overlay.folder = place.path
+
+    def getcwd(self, original: Function) -> str:
+        return self.overlay.folder or original()
+
+    def copyfile(self, original: Function, src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
+        source, target = self._place(src, follow=follow_symlinks), self._place(dst)
+        shareable = stat.S_ISREG(source.mode()) and not self.overlay.is_free(source.kept)
+        if not shareable or self.overlay.is_free(target.path) or stat.S_ISDIR(target.mode()) or source == target:
+            return original(src, dst, follow_symlinks=follow_symlinks)
+        self.overlay.share(source, target, "write")
+        return dst
+
+    def temporary_place(self, original: Function, prefix: Any, suffix: Any, dir: Any) -> Any:
+        """Temporary files are real ones in the scratch folder, where native code and subprocesses find them too."""
+        prefix, suffix, folder, kind = original(prefix, suffix, dir)
+        if os.fsdecode(folder) == tempfile.gettempdir():
+            folder = self.overlay.scratch if kind is str else os.fsencode(self.overlay.scratch)
+        return prefix, suffix, folder, kind
+
+
+def _naming(path: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Call a function on a redirected path, and let its errors name the script's path."""
+    try:
+        return function(*args, **kwargs)
+    except OSError as error:
+        error.filename = os.fspath(path) if isinstance(path, os.PathLike) else path
+        raise
+
+
+def redirect_file_calls(patches: Patches, overlay: Overlay) -> None:
+    calls = FileCalls(overlay)
+    redirects: dict[str, Function] = {
+        "open": calls.os_open,
+        "stat lstat access readlink statvfs listxattr getxattr": calls.read,
+        "listdir": calls.listdir,
+        "scandir": calls.scandir,
+        "mkdir mkfifo mknod": calls.mkdir,
+        "symlink": calls.symlink,
+        "link": calls.link,
+        "remove unlink rmdir": calls.remove,
+        "rename replace": calls.rename,
+        "truncate": calls.truncate,
+        "chmod lchmod chown lchown utime setxattr removexattr": calls.change_attributes,
+        "chdir": calls.chdir,
+        "getcwd": calls.getcwd,
+    }
+    for names, redirect in redirects.items():
+        for name in names.split():
+            if hasattr(os, name):
+                patches.replace(os, name, _Redirected(getattr(os, name), redirect))
+    patches.replace(builtins, "open", _Redirected(builtins.open, calls.open))
+    patches.set(io, "FileIO", _redirected_file_class(calls))
+    patches.wrap(shutil, "copyfile", calls.copyfile)
+    patches.wrap(
+        tempfile, "_sanitize_params", calls.temporary_place
+    )  # every function of tempfile asks it for the folder
+    globber = getattr(glob, "_StringGlobber", object)  # Python 3.13's pathlib globs with functions bound at import
+    for name in ("scandir", "lstat"):
+        if getattr(globber, name, None) is getattr(posix, name):
+            patches.set(globber, name, getattr(os, name))
+
+
+def _redirected_file_class(calls: FileCalls) -> type:
+    real = io.FileIO
+
+    class SameInstances(type):
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real) if cls is FileIO else super().__instancecheck__(instance)
+
+    class FileIO(real, metaclass=SameInstances):  # type: ignore[misc, valid-type]
+        def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
+            calls.open(super().__init__, file, mode, closefd, opener=opener)
+
+    return FileIO

@@ -1,0 +1,125 @@
+"""Patches that can be undone, and that wait for a library to be imported."""
+
+import functools
+import importlib.abc
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+# The import system keeps the real file functions: code and its bytecode cache are not the script's output.
+_KEEP_ORIGINALS = {"posix", "_io", "_frozen_importlib", "_frozen_importlib_external"}
+
+
+class Patches:
+    """A set of replaced attributes."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], Any]] = []
+        self._replaced: dict[int, tuple[Any, Any]] = {}
+        self._watcher = _ImportWatcher()
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self._undo.append(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+
+    def set_environment(self, name: str, value: str) -> None:
+        before = os.environ.get(name)
+        os.environ[name] = value
+        self._undo.append(lambda: os.environ.pop(name, None) if before is None else os.environ.update({name: before}))
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Make ``owner.name(...)`` call ``wrapper(original, ...)``. A name that this version lacks is skipped."""
+        original = getattr(owner, name, None)
+        if original is None:
+            return
+        declared = vars(owner).get(name)
+        if isinstance(declared, classmethod):
+            original = declared.__func__
+
+        @functools.wraps(original, updated=())
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        if isinstance(owner, ModuleType):
+            self.replace(owner, name, wrapped)
+        else:
+            self.set(
+                owner, name, type(declared)(wrapped) if isinstance(declared, staticmethod | classmethod) else wrapped
+            )
+
+    def replace(self, module: ModuleType, name: str, value: Any) -> None:
+        """Set a module's attribute. `spread` then does the same where it was taken by ``from module import name``."""
+        original = getattr(module, name)
+        self._replaced[id(original)] = original, value
+        self.set(module, name, value)
+
+    def spread(self) -> None:
+        replaced, self._replaced = self._replaced, {}
+        if not replaced:
+            return
+        for module in list(sys.modules.values()):
+            if not issubclass(type(module), ModuleType):
+                continue
+            names = object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module
+            if replaced.keys().isdisjoint(map(id, list(names.values()))) or names.get("__name__") in _KEEP_ORIGINALS:
+                continue
+            for name, value in list(names.items()):
+                if id(value) in replaced:
+                    self.set(module, name, replaced[id(value)][1])
+
+    def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
+        """Call ``patch(module)`` now if the module is loaded (`spread` is then the caller's), else once it is."""
+        if sys.modules.get(name) is not None:
+            patch(sys.modules[name])
+            return
+
+        def patch_and_spread(module: ModuleType) -> None:
+            patch(module)
+            self.spread()
+
+        self._watcher.waiting.setdefault(name, []).append(patch_and_spread)
+        if self._watcher not in sys.meta_path:
+            self.add_finder(self._watcher, 0)
+
+    def add_finder(self, finder: importlib.abc.MetaPathFinder, position: int) -> None:
+        sys.meta_path.insert(position, finder)
+        self._undo.append(lambda: sys.meta_path.remove(finder))
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _PatchingLoader(spec.loader, self.waiting[name])  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _PatchingLoader:
+    def __init__(self, loader: Any, patches: list[Callable[[ModuleType], None]]) -> None:
+        self._loader, self._patches = loader, patches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        self._loader.exec_module(module)
+        while self._patches:
+            self._patches.pop(0)(sys.modules[name])
