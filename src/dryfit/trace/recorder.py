@@ -1,0 +1,70 @@
+"""What the simulated device talks to: a timeline with assumptions, torch.cuda's statistics and a snapshot."""
+
+from collections import Counter
+from typing import Any
+
+from dryfit.trace.encode import FORMAT, encode
+from dryfit.trace.events import collector_paused
+from dryfit.trace.replay import replay_requests
+from dryfit.trace.stats import MemoryStats
+from dryfit.trace.summary import summarize
+from dryfit.trace.timeline import Timeline
+
+
+class Recorder(Timeline):
+    def __init__(
+        self,
+        alloc_conf: str,
+        capacity_bytes: int | None,
+        raise_on_oom: bool = False,
+        caching: bool = True,
+        device_bytes: int | None = None,
+    ) -> None:
+        super().__init__(alloc_conf, capacity_bytes, raise_on_oom, caching, device_bytes)
+        self._first_capacity = capacity_bytes
+        self._assumptions: Counter[tuple[str, str]] = Counter()
+        self._stats = MemoryStats(self.trace, self._allocator)
+
+    def assume(self, where: str, what: str) -> None:
+        """List a guess or an unmodelled feature in the result. Repeats are counted."""
+        self._assumptions[where, what] += 1
+
+    def memory_stats(self) -> dict[str, Any]:
+        """Nested as torch.cuda.memory_stats_as_nested_dict."""
+        return self._stats.read()
+
+    def reset_peak_stats(self) -> None:
+        self._stats.reset_peaks()
+
+    def reset_accumulated_stats(self) -> None:
+        self._stats.reset_totals()
+
+    def snapshot(self, metadata: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+        """The content of memory.pickle."""
+        with collector_paused():
+            final: Timeline = self
+            figures = summarize(self.trace)
+            if self._capacity_mattered(figures):
+                # Each new communicator lowers the capacity. The verdict counts them all from the start.
+                final = Timeline(
+                    self.trace.alloc_conf, self._capacity, False, self._caching, self._allocator.device_bytes
+                )
+                replay_requests(self.trace, final)
+                figures = summarize(final.trace)
+            assumptions = self._assumptions + Counter(("alloc_conf", caveat) for caveat in self.caveats)
+            summary = {
+                **summary,
+                **figures,
+                "capacity_bytes": self._capacity,
+                "usable_bytes": self.usable_bytes,
+                "overran": final.overran,
+                "assumptions": [
+                    {"where": where, "what": what, "count": count} for (where, what), count in assumptions.items()
+                ],
+            }
+            return encode(final.trace, {**metadata, "format": FORMAT}, summary)
+
+    def _capacity_mattered(self, figures: dict[str, Any]) -> bool:
+        if self._capacity is None or self._capacity == self._first_capacity or self._raise_on_oom:
+            return False
+        return figures["flushes"] > 0 or figures["peak_reserved_bytes"] > self._capacity

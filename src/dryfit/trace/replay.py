@@ -1,0 +1,46 @@
+"""Makes a trace's requests again, on a fresh timeline."""
+
+from dryfit.trace import events as ev
+from dryfit.trace.events import Allocation, Trace
+from dryfit.trace.timeline import Timeline
+
+
+def replay_requests(trace: Trace, timeline: Timeline, keep_settings: bool = True) -> None:
+    """`keep_settings` repeats the changes of allocator settings that the script made as it ran."""
+    events = trace.events
+    twins: dict[Allocation, Allocation] = {}
+    flushed: list[int] | None = None  # frees that completed only because a retry waited for every stream
+    for index, (action, subject) in enumerate(events):
+        if action == ev.ALLOC:
+            twins[subject] = timeline.allocate(subject.nbytes, subject.stream, subject.tag, subject.role)
+            for waiter in flushed or ():
+                timeline.complete(waiter)
+            flushed = None
+        elif action == ev.FREE:
+            twin = twins.pop(subject)
+            if events[index + 1 : index + 2] != [(ev.COMPLETE, subject)]:
+                timeline.record_stream(twin, _waiter(subject))
+            timeline.free(twin)
+        elif action == ev.COMPLETE:
+            if flushed is None:
+                timeline.complete(_waiter(subject))
+            else:
+                flushed.append(_waiter(subject))
+        elif action == ev.RETRY:
+            flushed = []
+        elif action in (ev.EMPTY_CACHE, ev.OOM):
+            timeline.empty_cache()
+            flushed = None
+        elif action == ev.HOST_ALLOC:
+            twins[subject] = timeline.allocate_host(subject.nbytes, subject.pinned, subject.tag, subject.role)
+        elif action == ev.HOST_FREE:
+            timeline.free_host(twins.pop(subject))
+        elif action == ev.PHASE:
+            timeline.mark(*subject)
+        elif action == ev.CONFIGURE and keep_settings:
+            timeline.configure(subject)
+
+
+def _waiter(allocation: Allocation) -> int:
+    """A trace says when a delayed free completed, not for which stream it waited, so each gets one of its own."""
+    return -1 - allocation.born

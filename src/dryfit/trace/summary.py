@@ -1,0 +1,156 @@
+"""The figures of one trace: its peaks, what is alive at the highest, and what grows."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from dryfit.trace import events as ev
+from dryfit.trace.events import Allocation, Phase, Trace, alive_at
+from dryfit.trace.sites import Sites, label, user_lines
+
+LISTED = 10
+STEPS_TO_SEE_GROWTH = 3  # the first step builds optimizer state, and one rise proves nothing
+LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class Peak(NamedTuple):
+    bytes: int = 0
+    moment: int = -1
+
+
+def fold_layers(module: str) -> str:
+    """`layers.3.mlp` becomes `layers.*.mlp`."""
+    return LAYER_NUMBER.sub("*", module)
+
+
+def summarize(trace: Trace) -> dict[str, Any]:
+    figures, peak, host_peak = _peaks(trace)
+    on_device, on_host = trace.allocations(), trace.allocations(host=True)
+    alive = alive_at(on_device, peak.moment)
+    phases = [(index, subject) for index, (action, subject) in enumerate(trace.events) if action == ev.PHASE]
+    step, phase = next((subject for index, subject in reversed(phases) if index <= peak.moment), (None, None))
+    ends = _step_ends(phases, len(trace.events))
+    growth = [*_growth(on_device, ends, "device"), *_growth(on_host, ends, "host")]
+    return {
+        **figures,
+        "peak_bytes": peak.bytes,
+        "peak_allocated_bytes": peak.bytes,
+        "host_peak_bytes": host_peak.bytes,
+        "peak_step": step,
+        "peak_phase": phase,
+        "at_peak": _by_role(alive),
+        "host_at_peak": _by_role(alive_at(on_host, host_peak.moment)),
+        "rounding_bytes": sum(allocation.size - allocation.nbytes for allocation in alive),
+        "largest": _largest(alive),
+        "growth": sorted(growth, key=lambda row: -row["bytes_per_step"])[:LISTED],
+        "growth_checked": len(ends) >= STEPS_TO_SEE_GROWTH,
+        "alloc_conf": trace.alloc_conf,
+        "caching": trace.caching,
+    }
+
+
+def _peaks(trace: Trace) -> tuple[dict[str, Any], Peak, Peak]:
+    requested = allocated = active = reserved = pageable = pinned = 0
+    top_requested = top_allocated = top_active = top_reserved = top_pinned = flushes = failures = shortfall = 0
+    moment, host_peak = -1, Peak()
+    for index, (action, subject) in enumerate(trace.events):
+        if action == ev.ALLOC:
+            allocated += subject.size
+            active += subject.size
+            if subject.role != "workspace":
+                requested += subject.nbytes
+            if allocated > top_allocated or index < trace.start:
+                top_allocated, moment = allocated, index
+            if active > top_active:
+                top_active = active
+            if requested > top_requested:
+                top_requested = requested
+        elif action == ev.FREE:
+            allocated -= subject.size
+            if subject.role != "workspace":
+                requested -= subject.nbytes
+        elif action == ev.COMPLETE:
+            active -= subject.size
+        elif action in ev.GROW:
+            reserved += subject.size
+            top_reserved = max(top_reserved, reserved)
+        elif action in ev.SHRINK:
+            reserved -= subject.size
+        elif action == ev.HOST_ALLOC:
+            pageable += 0 if subject.pinned else subject.size
+            if pageable + pinned > host_peak.bytes:
+                host_peak = Peak(pageable + pinned, index)
+        elif action == ev.HOST_FREE:
+            pageable -= 0 if subject.pinned else subject.size
+        elif action in (ev.PIN, ev.UNPIN):
+            pinned += subject.size if action == ev.PIN else -subject.size
+            top_pinned = max(top_pinned, pinned)
+        elif action == ev.RETRY:
+            flushes += 1
+        elif action == ev.OOM:
+            failures, shortfall = failures + 1, max(subject.size - subject.address, 1)
+    figures = {
+        "peak_requested_bytes": top_requested,
+        "peak_active_bytes": top_active,
+        "peak_reserved_bytes": top_reserved if trace.caching else top_active,
+        "host_pinned_peak_bytes": top_pinned,
+        "flushes": flushes,
+        "failed_requests": failures,
+        "failed_request_shortfall_bytes": shortfall,
+    }
+    return figures, Peak(top_allocated, moment), host_peak
+
+
+def _by_role(allocations: list[Allocation]) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for allocation in allocations:
+        totals[allocation.role] += allocation.size
+    return dict(totals.most_common())
+
+
+def _largest(alive: list[Allocation]) -> list[dict[str, Any]]:
+    """Equal tensors of repeated layers count as one entry."""
+    where = Sites()
+    groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for allocation in alive:
+        tag = allocation.tag
+        key = (tag.op, tuple(tag.shape), tag.dtype, fold_layers(tag.module), allocation.role, where(tag.frames))
+        groups[(*key, allocation.nbytes)].append(allocation.size)
+    names = ("op", "shape", "dtype", "module", "role", "where")
+    largest = sorted(groups.items(), key=lambda group: -sum(group[1]))[:LISTED]
+    return [{**dict(zip(names, key, strict=False)), "bytes": sum(sizes), "count": len(sizes)} for key, sizes in largest]
+
+
+def _step_ends(phases: list[tuple[int, Phase]], length: int) -> list[int]:
+    ends = [index for (_, before), (index, after) in pairwise(phases) if after.step > before.step]
+    if phases and phases[-1][1].phase == "optimizer":
+        ends.append(length)
+    return ends
+
+
+def _growth(allocations: list[Allocation], ends: list[int], memory: str) -> Iterator[dict[str, Any]]:
+    """The lines whose live tensors took more room at the end of each step than of the one before."""
+    if len(ends) < STEPS_TO_SEE_GROWTH:
+        return
+    ends = ends[-2 * STEPS_TO_SEE_GROWTH :]
+    where = Sites()
+    held: dict[str, list[int]] = defaultdict(lambda: [0] * len(ends))
+    newest: dict[str, Allocation] = {}
+    for position, end in enumerate(ends):
+        for allocation in alive_at(allocations, end - 1):
+            site = where(allocation.tag.frames)
+            held[site][position] += allocation.nbytes
+            newest[site] = allocation
+    for site, sizes in held.items():
+        if all(after > before for before, after in pairwise(sizes)):
+            tag = newest[site].tag
+            yield {
+                "where": site,
+                "called_from": [label(frame) for frame in user_lines(tag.frames)[1:]],
+                "module": fold_layers(tag.module),
+                "op": tag.op,
+                "memory": memory,
+                "bytes_per_step": (sizes[-1] - sizes[0]) // (len(sizes) - 1),
+            }

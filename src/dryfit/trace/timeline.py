@@ -1,0 +1,191 @@
+"""Runs requests through the allocator model and notes every event."""
+
+from collections import deque
+
+from dryfit.allocator import parse_alloc_conf
+from dryfit.allocator.blocks import Block, Span
+from dryfit.allocator.caching import CachingAllocator
+from dryfit.allocator.config import UNLIMITED
+from dryfit.allocator.pinned import PinnedCache
+from dryfit.trace import events as ev
+from dryfit.trace.events import NEVER, Allocation, Phase, Tag, Trace
+from dryfit.trace.units import format_bytes
+
+
+class OutOfMemory(Exception):
+    """A request did not fit, even after the cache was flushed."""
+
+
+class Timeline:
+    """`capacity_bytes` is what the allocator may reserve; `device_bytes` is what a memory fraction is a share of."""
+
+    allocator_type = CachingAllocator
+
+    def __init__(
+        self,
+        alloc_conf: str,
+        capacity_bytes: int | None,
+        raise_on_oom: bool = False,
+        caching: bool = True,
+        device_bytes: int | None = None,
+    ) -> None:
+        self.trace = Trace(alloc_conf=alloc_conf, caching=caching)
+        self._events = events = self.trace.events
+        self._allocator = self.allocator_type(
+            parse_alloc_conf(alloc_conf),
+            lambda action, span: events.append((action, span)),
+            device_bytes or capacity_bytes,
+        )
+        self._pinned = PinnedCache()
+        self._caching = caching
+        self._raise_on_oom = raise_on_oom
+        self._waiting: dict[int, deque[Allocation]] = {}
+        self._phase: Phase | None = None
+        self.allocated_bytes = 0
+        self.overran = False
+        self.set_capacity(capacity_bytes)
+
+    @property
+    def now(self) -> int:
+        """A ticket that grows with every event."""
+        return len(self._events)
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self._allocator.driver.reserved if self._caching else self.allocated_bytes
+
+    @property
+    def usable_bytes(self) -> int | None:
+        """The capacity, or the memory fraction's share where that is less."""
+        usable = min(UNLIMITED if self._capacity is None else self._capacity, self._allocator.allowed)
+        return None if usable == UNLIMITED else usable
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        return self._allocator.config.caveats if self._caching else ()
+
+    def set_capacity(self, capacity_bytes: int | None) -> None:
+        self._capacity = capacity_bytes
+        usable = self.usable_bytes
+        self._limit = UNLIMITED if usable is None else usable
+
+    def configure(self, alloc_conf: str) -> None:
+        self._allocator.config = parse_alloc_conf(alloc_conf, self._allocator.config)
+        self._events.append((ev.CONFIGURE, alloc_conf))
+        self.set_capacity(self._capacity)
+
+    def set_memory_fraction(self, fraction: float) -> None:
+        """As torch.cuda.set_per_process_memory_fraction."""
+        self.configure(f"{self._allocator.config.text},per_process_memory_fraction:{fraction}".lstrip(","))
+
+    def mark(self, step: int, phase: str) -> None:
+        if (step, phase) != self._phase:
+            self._phase = Phase(step, phase)
+            self._events.append((ev.PHASE, self._phase))
+
+    def allocate(self, nbytes: int, stream: int, tag: Tag, role: str) -> Allocation:
+        allocation = Allocation(nbytes, stream, tag, role)
+        if not nbytes:
+            return allocation
+        if self._caching:
+            block = self._allocator.malloc(nbytes, stream, self._limit) or self._flush_and_retry(nbytes, stream)
+            allocation.block, allocation.address, allocation.size = block, block.address, block.size
+        else:
+            if self.allocated_bytes + nbytes > self._limit:
+                self._run_out(nbytes, stream)
+            allocation.address = self._allocator.driver.address_range(nbytes)
+        self.allocated_bytes += allocation.size
+        allocation.born = len(self._events)
+        self._events.append((ev.ALLOC, allocation))
+        return allocation
+
+    def free(self, allocation: Allocation) -> None:
+        """Free it now; its block is reused once every stream given to record_stream is known to have passed."""
+        if not allocation.nbytes or allocation.freed != NEVER:
+            return
+        self.allocated_bytes -= allocation.size
+        allocation.freed = len(self._events)
+        self._events.append((ev.FREE, allocation))
+        if allocation.users:
+            for stream in allocation.users:
+                self._waiting.setdefault(stream, deque()).append(allocation)
+        else:
+            self._reclaim(allocation)
+
+    def record_stream(self, allocation: Allocation, stream: int) -> None:
+        if stream != allocation.stream and allocation.block is not None and allocation.freed == NEVER:
+            allocation.users = {stream, *(allocation.users or ())}
+
+    def complete(self, stream: int | None = None, before: int | None = None) -> None:
+        """The host knows that `stream` (None: every stream) has run past ticket `before` (None: now)."""
+        if not self._waiting:
+            return
+        for user in list(self._waiting) if stream is None else (stream,):
+            queue = self._waiting.get(user)
+            while queue and (before is None or queue[0].freed < before):
+                allocation = queue.popleft()
+                assert allocation.users is not None
+                allocation.users.remove(user)
+                if not allocation.users:
+                    self._reclaim(allocation)
+            if not queue:
+                self._waiting.pop(user, None)
+
+    def empty_cache(self) -> None:
+        self._flush(ev.EMPTY_CACHE)
+
+    def allocate_host(self, nbytes: int, pinned: bool, tag: Tag, role: str) -> Allocation:
+        allocation = Allocation(nbytes, 0, tag, role)
+        if not nbytes:
+            return allocation
+        if pinned:
+            allocation.pinned = True
+            allocation.size, is_new = self._pinned.allocate(nbytes, self._allocator.config)
+            if is_new:
+                self._events.append((ev.PIN, Span(0, allocation.size, 0)))
+        allocation.born = allocation.address = len(self._events)
+        self._events.append((ev.HOST_ALLOC, allocation))
+        return allocation
+
+    def free_host(self, allocation: Allocation) -> None:
+        if not allocation.nbytes or allocation.freed != NEVER:
+            return
+        allocation.freed = len(self._events)
+        self._events.append((ev.HOST_FREE, allocation))
+        if allocation.pinned and self._pinned.free(allocation.size, self._allocator.config):
+            self._events.append((ev.UNPIN, Span(0, allocation.size, 0)))
+
+    def _reclaim(self, allocation: Allocation) -> None:
+        self._events.append((ev.COMPLETE, allocation))
+        block, allocation.block = allocation.block, None
+        if block is not None:
+            self._allocator.free(block)
+
+    def _flush(self, cause: str) -> None:
+        self._events.append((cause, None))
+        self.complete()
+        self._allocator.release_cached()
+
+    def _flush_and_retry(self, nbytes: int, stream: int) -> Block:
+        self._flush(ev.RETRY)
+        block = self._allocator.malloc(nbytes, stream, self._limit)
+        if block is None:
+            self._run_out(self._allocator.segment_size(self._allocator.config.round_request(nbytes)), stream)
+            block = self._allocator.malloc(nbytes, stream)
+            assert block is not None
+            # Go on as if the device were just large enough, so that the peak says how much is missing.
+            self._limit = self.reserved_bytes
+        return block
+
+    def _run_out(self, size: int, stream: int) -> None:
+        if not self._raise_on_oom:
+            self.overran = True
+            return
+        free = max(self._limit - self.reserved_bytes, 0)
+        self._events.append((ev.OOM, Span(free, size, stream)))
+        raise OutOfMemory(
+            f"CUDA out of memory. Tried to allocate {format_bytes(size)}. GPU 0 has a total capacity of "
+            f"{format_bytes(self._allocator.device_bytes or self._limit)} of which {format_bytes(free)} is free. "
+            f"Of the allocated memory {format_bytes(self.allocated_bytes)} is allocated by PyTorch, and "
+            f"{format_bytes(self.reserved_bytes - self.allocated_bytes)} is reserved by PyTorch but unallocated."
+        )
