@@ -1,0 +1,168 @@
+"""The typed result of a run. Sizes are in bytes."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+JSON_FORMAT = 1
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Assumption(Frozen):
+    """A guessed value or an unmodelled feature."""
+
+    where: str
+    what: str
+    count: int = 1
+
+
+class Tensors(Frozen):
+    """Equal tensors from one line, with repeated layers folded. `bytes` is their total."""
+
+    bytes: int
+    count: int
+    op: str
+    shape: tuple[int, ...]
+    dtype: str
+    module: str
+    role: str
+    where: str
+
+
+class Growth(Frozen):
+    """A line whose tensors pile up from step to step."""
+
+    where: str
+    called_from: tuple[str, ...]
+    module: str
+    op: str
+    memory: str
+    bytes_per_step: int
+
+
+class HeldBack(Frozen):
+    """A side effect that the dry run did not let happen."""
+
+    what: str
+    path: str | None = None
+    count: int = 1
+
+
+class Collective(Frozen):
+    op: str
+    group_size: int
+    group_stride: int = 1
+    bytes: int
+    count: int = 1
+
+
+class Work(Frozen):
+    """What the last whole step computed and moved."""
+
+    flops: dict[str, float] = {}
+    memory_bytes: int = 0
+    kernels: int = 0
+    collectives: tuple[Collective, ...] = ()
+    to_host_bytes: int = 0
+    to_device_bytes: int = 0
+
+
+class Device(Frozen):
+    name: str
+    kind: str = "cuda"
+    memory_bytes: int | None = None
+
+
+class ReplayCheck(Frozen):
+    """The recorded figures that a replay started from."""
+
+    recorded_alloc_conf: str
+    recorded_peak_allocated_bytes: int
+    recorded_peak_reserved_bytes: int
+    allocations: int
+    same_addresses: int | None = None  # counted for a real snapshot under its own settings
+
+
+class Rank(Frozen):
+    """One rank's figures. `fits` and `headroom_bytes` are None where the device's size is unknown."""
+
+    rank: int
+    fits: bool | None
+    headroom_bytes: int | None
+    peak_requested_bytes: int
+    peak_allocated_bytes: int
+    peak_active_bytes: int
+    peak_reserved_bytes: int
+    overhead_bytes: int = 0
+    overhead_source: str = ""
+    usable_bytes: int | None = None
+    host_peak_bytes: int = 0
+    host_pinned_peak_bytes: int = 0
+    parameter_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    at_peak: dict[str, int]
+    host_at_peak: dict[str, int] = {}
+    peak_step: int | None = None
+    peak_phase: str | None = None
+    largest: tuple[Tensors, ...] = ()
+    rounding_bytes: int = 0
+    flushes: int = 0
+    failed_requests: int = 0
+    growth: tuple[Growth, ...] = ()
+    growth_checked: bool = False
+    assumptions: tuple[Assumption, ...] = ()
+    held_back: tuple[HeldBack, ...] = ()
+    alloc_conf: str = ""
+    steps: int | None = None
+    ended: str | None = None
+    work: Work = Work()
+    seconds: dict[str, float] = {}
+    replay: ReplayCheck | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def fragmentation_bytes(self) -> int:
+        """Reserved memory beyond the most that was ever in use at once."""
+        return self.peak_reserved_bytes - self.peak_active_bytes
+
+
+class Run(Frozen):
+    """A dry run, a measured run or a real snapshot. It holds no reference to its files."""
+
+    path: str | None = None
+    source: str
+    device: Device | None = None
+    world_size: int | None = None
+    ranks_note: str = ""
+    job: dict[str, Any] | None = None
+    ranks: tuple[Rank, ...]
+
+    @property
+    def worst(self) -> Rank:
+        """The rank with the least headroom; among those that fit, the one that reserves most."""
+        return max(self.ranks, key=lambda rank: (rank.fits is False, rank.peak_reserved_bytes + rank.overhead_bytes))
+
+    @property
+    def worst_rank(self) -> int:
+        return self.worst.rank
+
+    @property
+    def fits(self) -> bool | None:
+        return self.worst.fits
+
+    @property
+    def headroom_bytes(self) -> int | None:
+        """Negative where the run does not fit."""
+        return self.worst.headroom_bytes
+
+    @property
+    def ranks_left_out(self) -> int:
+        return max((self.world_size or 0) - len(self.ranks), 0)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        verdict = {"fits": self.fits, "worst_rank": self.worst_rank, "headroom_bytes": self.headroom_bytes}
+        return {"format": JSON_FORMAT, **verdict, "ranks_left_out": self.ranks_left_out, **self.model_dump(mode="json")}
