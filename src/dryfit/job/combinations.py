@@ -71,12 +71,12 @@ def _check_ranks(job: Job) -> None:
 
 
 def _check_routing(job: Job) -> None:
-    loads, ep = job.moe_routing.source_expert_loads, job.accelerator.ep_size
+    loads, ep = job.moe_routing.load_rows, job.accelerator.ep_size
     if job.moe_routing.mode != "explicit":
         return
-    if loads is None:
+    if not loads:
         raise KeyProblem("moe_routing.mode", "explicit needs moe_routing.source_expert_loads, a load for each expert.")
-    if job.model is not None and isinstance(loads[0], list) and len(loads) not in (1, ep):
+    if job.model is not None and len(loads) not in (1, ep):
         raise KeyProblem(
             "moe_routing.source_expert_loads",
             f"has {len(loads)} lists, but accelerator.ep_size is {ep}. Give one list, or one per expert-parallel rank.",
@@ -112,20 +112,23 @@ def _check_batch(job: Job) -> None:
             f"{layout.dp} data-parallel ranks. Use {(training.global_batch_size // unit + 1) * unit}, "
             f"or another multiple of {unit}.",
         )
-    # Ring attention gives each rank one early and one late piece, so that causal work is even.
-    if layout.cp > 1 and training.seq_len % (2 * layout.cp):
+    _check_sequence(job)
+
+
+def _check_sequence(job: Job) -> None:
+    assert job.model is not None
+    sizes, length = job.accelerator, job.training.seq_len
+    pieces = sizes.cp_size * (sizes.tp_size if sizes.sequence_parallel else 1)
+    if length % pieces:
+        splitters = "cp_size x tp_size, with sequence_parallel" if sizes.sequence_parallel else "cp_size"
         raise KeyProblem(
             "training.seq_len",
-            f"{training.seq_len} is not a multiple of 2 x cp_size = {2 * layout.cp}, as context parallelism needs.",
-            ("accelerator.cp_size",),
+            f"{length} is not a multiple of {pieces} ({splitters}). Use {(length // pieces + 1) * pieces}.",
+            ("accelerator.cp_size", "accelerator.sequence_parallel"),
         )
-    if job.accelerator.sequence_parallel and training.seq_len % (layout.cp * layout.tp):
-        raise KeyProblem(
-            "training.seq_len",
-            f"{training.seq_len} is not a multiple of cp_size x tp_size = {layout.cp * layout.tp}, "
-            "as sequence_parallel needs.",
-            ("accelerator.sequence_parallel",),
-        )
+    if job.model.loss_chunks > length // pieces:
+        message = f"{job.model.loss_chunks} is more than the {length // pieces} tokens of a sequence on one rank."
+        raise KeyProblem("model.loss_chunks", message)
 
 
 def _check_pipeline(job: Job) -> None:
@@ -147,17 +150,36 @@ def _check_pipeline(job: Job) -> None:
             f"has {len(sizes.pp_layers)} entries for {stages} stages "
             f"(pp_size {layout.pp} x pp_stages_per_rank {sizes.pp_stages_per_rank}).",
         )
-    if sizes.pp_schedule != "gpipe" and layout.accumulation < layout.pp:
+    count, unit = layout.accumulation, layout.dp * job.training.micro_batch_size
+    if sizes.pp_schedule == "1f1b" and count < layout.pp:
         raise KeyProblem(
             "training.global_batch_size",
-            f"gives {layout.accumulation} micro-batches, and pp_schedule {sizes.pp_schedule} needs at least "
-            f"pp_size {layout.pp}. Use {layout.pp * layout.dp * job.training.micro_batch_size} or more.",
+            f"gives {count} micro-batches, and pp_schedule 1f1b needs at least pp_size {layout.pp}. "
+            f"Use {layout.pp * unit} or more, or gpipe.",
+        )
+    # PyTorch runs these schedules in equal rounds of at least pp_size micro-batches.
+    if sizes.pp_schedule in ("interleaved_1f1b", "zero_bubble") and count % max(1, count // layout.pp):
+        raise KeyProblem(
+            "training.global_batch_size",
+            f"gives {count} micro-batches, which pp_schedule {sizes.pp_schedule} cannot split into equal rounds. "
+            f"Use a multiple of {layout.pp * unit}.",
+        )
+    if sizes.pp_schedule == "zero_bubble" and job.activation_checkpoint.mode == "selective":
+        raise KeyProblem(
+            "accelerator.pp_schedule",
+            "zero_bubble cannot be combined with activation_checkpoint.mode selective: it runs backward twice, "
+            "and the selective cache serves one pass. Use full, or interleaved_1f1b.",
         )
 
 
 def _check_features(job: Job) -> None:
-    assert job.model is not None
-    if job.topology.cp > 1 and job.model.attention != "sdpa":
+    for name in ("sequence_parallel", "loss_parallel"):
+        if getattr(job.accelerator, name) and job.accelerator.tp_size == 1:
+            raise KeyProblem(
+                f"accelerator.{name}", "shards over the tensor-parallel ranks, so it needs accelerator.tp_size above 1."
+            )
+    if job.optimizer.swap and job.fsdp_config.enable_offload:
         raise KeyProblem(
-            "model.attention", f"{job.model.attention} cannot be combined with accelerator.cp_size. Use sdpa."
+            "optimizer.swap",
+            "cannot be combined with fsdp_config.enable_offload, which keeps the state on the host already. Use one.",
         )

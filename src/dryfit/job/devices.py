@@ -37,15 +37,15 @@ class DeviceSpec:
 
 _DEVICES = (
     DeviceSpec("a100-40gb", "NVIDIA A100-SXM4-40GB", 42_298_834_944, (8, 0), 108, 312, 19.5, 1555, 300, 25, 32),
-    DeviceSpec("a100-80gb", "NVIDIA A100-SXM4-80GB", 84_974_239_744, (8, 0), 108, 312, 19.5, 2039, 300, 25, 32),
-    DeviceSpec("h100-80gb", "NVIDIA H100 80GB HBM3", 85_029_158_912, (9, 0), 132, 989, 67, 3350, 450, 50, 64),
+    DeviceSpec("a100-80gb", "NVIDIA A100-SXM4-80GB", 81_039 * MIB, (8, 0), 108, 312, 19.5, 2039, 300, 25, 32),
+    DeviceSpec("h100-80gb", "NVIDIA H100 80GB HBM3", 81_089 * MIB, (9, 0), 132, 989, 67, 3350, 450, 50, 64),
     DeviceSpec("h100-94gb", "NVIDIA H100", 95 * GIB, (9, 0), 132, 989, 67, 2400, 450, 50, 64),
-    DeviceSpec("h200", "NVIDIA H200", 150_109_880_320, (9, 0), 132, 989, 67, 4800, 450, 50, 64),
-    DeviceSpec("b200", "NVIDIA B200", 191_503_007_744, (10, 0), 148, 2250, 75, 8000, 900, 50, 64),
-    DeviceSpec("l4", "NVIDIA L4", 23_570_219_008, (8, 9), 58, 121, 30.3, 300, 32, 12.5, 32),
-    DeviceSpec("rtx-4090", "NVIDIA GeForce RTX 4090", 25_386_352_640, (8, 9), 128, 165, 82.6, 1008, 32, 12.5, 32),
+    DeviceSpec("h200", "NVIDIA H200", 143_155 * MIB, (9, 0), 132, 989, 67, 4800, 450, 50, 64),
+    DeviceSpec("b200", "NVIDIA B200", 182_631 * MIB, (10, 0), 148, 2250, 80, 8000, 900, 50, 64),
+    DeviceSpec("l4", "NVIDIA L4", 22_559 * MIB, (8, 9), 58, 121, 30.3, 300, 32, 12.5, 32),
+    DeviceSpec("rtx-4090", "NVIDIA GeForce RTX 4090", 24_084 * MIB, (8, 9), 128, 165, 82.6, 1008, 32, 12.5, 32),
     # An NPU has no compute capability; this one selects the CUDA rules that the simulation borrows.
-    DeviceSpec("ascend-910b", "Ascend910B", 62_432 * MIB, (8, 0), 24, 313, 82, 1600, 196, 25, 32, kind="npu"),
+    DeviceSpec("ascend-910b", "Ascend910B", 62_423 * MIB, (8, 0), 24, 313, 82, 1600, 196, 25, 32, kind="npu"),
 )
 CATALOGUE = {device.name: device for device in _DEVICES}
 DEFAULT_NPU = "ascend-910b"

@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from dryfit.allocator import parse_alloc_conf
+from dryfit.errors import InputError
 from dryfit.job.problems import shown
 from dryfit.job.values import (
     Amount,
@@ -116,7 +118,14 @@ def _unquoted(value: Any) -> Any:
 
 
 class Lora(Section):
+    @classmethod
+    def _tidy(cls, data: Mapping[str, Any]) -> dict[str, Any]:
+        peft_names = {"lora_alpha": "alpha", "lora_dropout": "dropout"}
+        return super()._tidy({peft_names.get(name, name): value for name, value in data.items()})
+
     r: Count = key(16, "The adapters' rank.")
+    alpha: Rate | None = key(None, "The adapters' scale. Default: twice r.")
+    dropout: Annotated[Amount, Field(lt=1)] = key(0.0, "Dropout on the adapters' input.")
     target_modules: Names | None = key(None, "Modules to adapt. Default: peft's choice for the architecture.")
 
 
@@ -163,7 +172,7 @@ class Accelerator(Section):
     sequence_parallel: Flag = key(False, "Shard the activations between tensor-parallel layers along the sequence.")
     loss_parallel: Flag = key(False, "Keep the logits sharded over the tensor-parallel ranks.")
     pp_schedule: Annotated[Schedule, one_of(Schedule, _SCHEDULES)] = key("1f1b", "The pipeline schedule.")
-    pp_layers: list[Index] | None = key(None, "Layers in each pipeline stage. Default: as even as possible.")
+    pp_layers: list[Count] | None = key(None, "Layers in each pipeline stage. Default: as even as possible.")
     pp_stages_per_rank: GroupSize = key(
         DERIVED, "Stages on each pipeline rank. Default: 2 for interleaved_1f1b and zero_bubble, else 1."
     )
@@ -222,6 +231,12 @@ class MoeRouting(Section):
         None, "With explicit: each expert's load, or one such list per expert-parallel rank."
     )
 
+    @property
+    def load_rows(self) -> list[list[int | float]]:
+        """source_expert_loads, always as a list of lists."""
+        loads: Any = self.source_expert_loads or []
+        return [loads] if loads and not isinstance(loads[0], list) else loads
+
 
 class Snapshot(Section):
     enabled: Flag = key(True, "Save the run.")
@@ -256,6 +271,19 @@ def _device(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
+def _alloc_conf(text: str) -> str:
+    try:
+        parse_alloc_conf(text)
+    except InputError as error:
+        raise ValueError(str(error).removeprefix("alloc_conf: ")) from None
+    return text
+
+
+def _joined(value: Any) -> Any:
+    """YAML reads `expandable_segments: True`, with its space, as a mapping."""
+    return ",".join(f"{name}:{setting}" for name, setting in value.items()) if isinstance(value, Mapping) else value
+
+
 class DryRun(Section):
     enabled: Flag = key(True, "False makes `dryfit run` say so and stop.")
     target_device: Annotated[DeviceKind, one_of(DeviceKind, {"gpu": "cuda", "ascend": "npu"})] = key(
@@ -269,7 +297,9 @@ class DryRun(Section):
         DERIVED, "Devices in the job. Default: torchrun's, else the product of the parallel sizes."
     )
     steps: Index = key(3, "Optimizer steps to simulate; 0 runs a script to its end.")
-    alloc_conf: str = key("", "Allocator settings. Default: PYTORCH_ALLOC_CONF, else PYTORCH_CUDA_ALLOC_CONF.")
+    alloc_conf: Annotated[str, AfterValidator(_alloc_conf), BeforeValidator(_joined)] = key(
+        "", "Allocator settings. Default: PYTORCH_ALLOC_CONF, else PYTORCH_CUDA_ALLOC_CONF."
+    )
     oom: Annotated[OnOom, one_of(OnOom)] = key("report", "Past capacity: go on and report, or raise as CUDA does.")
     overhead: Bytes | None = key(None, "Memory outside PyTorch's allocator. Default: an estimate.")
     imports: Names = key([], "Modules or .py files imported first, such as those that register hooks.")

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from dryfit.errors import InputError
 from dryfit.job import files
 from dryfit.job.messages import problems_in
+from dryfit.job.model_checks import check_model
 from dryfit.job.problems import KeyProblem, shown
 from dryfit.job.spec import Job
 from dryfit.job.text import read_text
@@ -38,6 +39,7 @@ _TRAINER_SECTIONS = (
 )
 # A bare value where a section belongs stands for that section's main key.
 _MAIN_KEYS = {"model": "config_path", "activation_checkpoint": "mode", "optimizer": "name", "moe_routing": "mode"}
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _SHOWN_PROBLEMS = 8
 
 
@@ -107,6 +109,8 @@ class JobSource:
         try:
             job = Job.model_validate(self._completed())
             self._check_script_sections(job)
+            if job.dry_run.enabled:
+                check_model(job)
             return job
         except ValidationError as error:
             raise self.located(*problems_in(error)) from None
@@ -122,6 +126,8 @@ class JobSource:
         written = next((key for key in (problem.key, *problem.related) if key in self.origins), problem.key)
         if written not in self.origins:
             written = next((key for key in self.origins if key.startswith(f"{written}.")), written)
+        if problem.key == "dry_run.alloc_conf" and self.get(problem.key) is None:
+            return next(name for name in _ALLOCATOR_VARIABLES if os.environ.get(name))
         return self._origin(written).label
 
     def _origin(self, key: str) -> Origin:
@@ -139,7 +145,7 @@ class JobSource:
         defaults = {
             "folder": str(self._origin("model._target_").folder),
             "dry_run.snapshot.path": os.path.abspath("outputs/dry_run"),
-            "dry_run.alloc_conf": os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"),
+            "dry_run.alloc_conf": next(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES)), None),
             "dry_run.virtual_world_size": os.environ["WORLD_SIZE"] if torchrun_rank() is not None else None,
         }
         for key, value in defaults.items():
