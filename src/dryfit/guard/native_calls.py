@@ -50,9 +50,7 @@ NATIVE_CALLS = [
 
 def redirect_native_calls(patches: Patches, overlay: Overlay) -> None:
     def redirect(call: NativeCall, module: Any) -> None:
-        owner, _, name = call.name.rpartition(".")
-        if not owner or hasattr(module, owner):
-            patches.wrap(getattr(module, owner) if owner else module, name, functools.partial(_call, overlay, call))
+        patches.wrap_dotted(module, call.name, functools.partial(_call, overlay, call))
 
     for call in NATIVE_CALLS:
         patches.when_imported(call.module, functools.partial(redirect, call))
@@ -60,17 +58,17 @@ def redirect_native_calls(patches: Patches, overlay: Overlay) -> None:
 
 def _call(overlay: Overlay, call: NativeCall, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     by_position = len(args) > call.position
-    path = args[call.position] if by_position else kwargs.get(call.keyword)
-    if not isinstance(path, str | os.PathLike) or not _is_local(path := os.fsdecode(path)):
+    path: Any = args[call.position] if by_position else kwargs.get(call.keyword)
+    if not isinstance(path, str | os.PathLike) or not _is_local(os.fsdecode(path)):
         return original(*args, **kwargs)
     mode = call.mode
     if mode.startswith("mode="):
         mode = args[call.position + 1] if len(args) > call.position + 1 else kwargs.get("mode") or mode[5:]
-    place = overlay.locate(path)
+    place = overlay.locate(os.fsdecode(path))
     if mode not in ("r", "rb"):
         kept = overlay.for_writing(place, "write", keep_content=mode not in ("w", "wb"))
     else:
-        kept = path if place.kept == place.path and overlay.is_untouched() else place.kept
+        kept = os.fsdecode(path) if place.kept == place.path and overlay.is_untouched() else place.kept
     if by_position:
         return original(*args[: call.position], kept, *args[call.position + 1 :], **kwargs)
     return original(*args, **{**kwargs, call.keyword: kept})

@@ -34,7 +34,7 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Make ``owner.name(...)`` call ``wrapper(original, ...)``. A name that this version lacks is skipped."""
-        original = getattr(owner, name, None)
+        original = None if owner is None else getattr(owner, name, None)
         if original is None:
             return
         declared = vars(owner).get(name)
@@ -51,6 +51,11 @@ class Patches:
             self.set(
                 owner, name, type(declared)(wrapped) if isinstance(declared, staticmethod | classmethod) else wrapped
             )
+
+    def wrap_dotted(self, module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrap` for ``"function"`` or ``"Class.method"``."""
+        owner, _, name = name.rpartition(".")
+        self.wrap(getattr(module, owner, None) if owner else module, name, wrapper)
 
     def replace(self, module: ModuleType, name: str, value: Any) -> None:
         """Set a module's attribute. `spread` then does the same where it was taken by ``from module import name``."""

@@ -1,16 +1,34 @@
 """What third-party libraries need in order to run on the simulated device. Each patch states its reason."""
 
-from collections.abc import Callable
-
 from dryfit.guard.patching import Patches
+from dryfit.integrations import (
+    flash_attention,
+    flex_attention,
+    hub_downloads,
+    pretrained,
+    safetensors_files,
+    torch_files,
+    unsupported,
+)
+from dryfit.integrations.blanks import Assume
+from dryfit.integrations.unsupported import explain_failure
+
+__all__ = ["explain_failure", "install"]
+
+_INTEGRATIONS = (
+    torch_files,
+    safetensors_files,
+    hub_downloads,
+    pretrained,
+    flash_attention,
+    flex_attention,
+    unsupported,
+)
 
 
-def install(assume: Callable[[str], None]) -> Patches:
+def install(assume: Assume) -> None:
     """Patch libraries as they get imported. ``assume(what)`` lists a guess at the user's current line."""
-    from dryfit.integrations import hub_downloads, pretrained, safetensors_files, torch_files
-
     patches = Patches()
-    for integration in (torch_files, safetensors_files, hub_downloads, pretrained):
+    for integration in _INTEGRATIONS:
         integration.install(patches, assume)
     patches.spread()
-    return patches
