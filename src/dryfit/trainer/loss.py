@@ -1,0 +1,109 @@
+"""The next-token loss, summed over tokens: whole, in chunks, or over a vocabulary split between ranks."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dryfit.job.problems import KeyProblem
+from dryfit.trainer.anatomy import Anatomy, Reached, replaced_forward
+from dryfit.trainer.collectives import add_up_
+from dryfit.trainer.rows import IGNORED
+from dryfit.trainer.world import Axis
+
+
+class _SplitCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, axis: Axis, first: int) -> Tensor:
+        own = (labels >= first) & (labels < first + logits.shape[1])
+        column = (labels - first).masked_fill_(~own, 0)[:, None]
+        scores = logits.to(torch.float32, copy=True)
+        top = scores.amax(1, keepdim=True)
+        dist.all_reduce(top, dist.ReduceOp.MAX, group=axis.group)
+        chosen = scores.sub_(top).gather(1, column)[:, 0] * own
+        chosen, total = add_up_(torch.stack([chosen, scores.exp_().sum(1)]), axis)
+        counted = labels != IGNORED
+        ctx.save_for_backward(scores.div_(total[:, None]), column, own, counted)
+        return ((total.log() - chosen) * counted).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        probabilities, column, own, counted = ctx.saved_tensors
+        weights = (grad * counted)[:, None]
+        return (probabilities * weights).scatter_add_(1, column, -weights * own[:, None]), None, None, None
+
+
+def logits_of(output: Any) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    return output["logits"] if isinstance(output, dict) else getattr(output, "logits", None) or output[0]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, vocabulary: Axis, vocab_size: int) -> Tensor:
+    logits, labels = logits.flatten(0, 1), labels.flatten()
+    if vocabulary.size > 1:
+        return _SplitCrossEntropy.apply(logits, labels, vocabulary, vocabulary.span(vocab_size)[0])
+    return nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
+
+
+class ChunkedLoss(nn.Module):
+    """Makes the logits piece by piece, and again in backward, so that only one piece exists at a time.
+
+    It is a module around the head so that FSDP gathers the head once for all pieces.
+    """
+
+    def __init__(self, anatomy: Anatomy, chunks: int, vocabulary: Axis, sequence: Axis) -> None:
+        super().__init__()
+        self.anatomy, self.chunks, self.vocabulary, self.sequence = anatomy, chunks, vocabulary, sequence
+        self.head = anatomy.head
+        self._backbone: tuple[nn.Module, type] | None = None
+
+    def hidden_states(self, inputs: dict[str, Any]) -> Tensor:
+        """Run the model as far as its head."""
+        outputs: list[tuple[nn.Module, Any]] = []
+
+        def stop(hidden: Tensor) -> Tensor:
+            raise Reached(hidden)
+
+        with ExitStack() as stack:
+            if self.head is not None:
+                stack.enter_context(replaced_forward(self.head, stop))
+            for backbone in self.anatomy.backbones if self.anatomy.is_transformers else ():
+                stack.enter_context(
+                    backbone.register_forward_hook(lambda module, _, out: outputs.append((module, out)))
+                )
+            try:
+                self.anatomy.model(**inputs)
+            except Reached as reached:
+                if not (outputs and hasattr(outputs[-1][1], "last_hidden_state")):
+                    return reached.hidden
+                backbone, output = outputs[-1]
+                self._backbone = backbone, type(output)
+                return output.last_hidden_state
+        raise KeyProblem("model.loss_chunks", f"{self.anatomy.name} makes its logits without a head module. Use 1.")
+
+    def forward(self, hidden: Tensor, input_ids: Tensor, labels: Tensor) -> Tensor:
+        chunks = min(self.chunks, hidden.shape[1])
+
+        def pieces(tokens: Tensor) -> list[Tensor]:
+            # With sequence parallelism the head gathers the same piece from every rank.
+            return [piece.flatten(1) for piece in tokens.unflatten(1, (self.sequence.size, -1)).split(sizes, dim=2)]
+
+        sizes = [(hidden.shape[1] + index) // chunks for index in reversed(range(chunks))]
+        parts = zip(hidden.split(sizes, dim=1), pieces(input_ids), pieces(labels), strict=True)
+        losses = [checkpoint(self._loss, *part, use_reentrant=False, preserve_rng_state=False) for part in parts]
+        return torch.stack(losses).sum()
+
+    def _loss(self, hidden: Tensor, input_ids: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(self._logits(hidden, input_ids), labels, self.vocabulary, self.anatomy.vocab_size)
+
+    def _logits(self, hidden: Tensor, input_ids: Tensor) -> Tensor:
+        if self._backbone is None:
+            return self.head(hidden)
+        # Through the model's own forward, which may scale or cap the logits.
+        backbone, output_type = self._backbone
+        with replaced_forward(backbone, lambda *args, **kwargs: output_type(last_hidden_state=hidden)):
+            return logits_of(self.anatomy.model(input_ids=input_ids, **self.anatomy.fixed_inputs))

@@ -1,0 +1,137 @@
+"""Builds a job's model on the meta device. No weights are read."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers.initialization import no_init_weights
+
+from dryfit.job import Job
+from dryfit.job.model_config import read_config
+from dryfit.job.problems import KeyProblem, did_you_mean
+from dryfit.job.sections import Lora, Model
+from dryfit.trainer.notes import first_line, note
+from dryfit.trainer.targets import call_target
+
+
+def build_model(job: Job) -> nn.Module:
+    assert job.model is not None
+    settings = job.model
+    config = None if settings.target else _load_config(settings)
+    with torch.device("meta"), no_init_weights():
+        model = call_target("model", settings, job.folder) if config is None else _from_config(config, settings)
+        if not isinstance(model, nn.Module):
+            raise KeyProblem("model._target_", f"returned {type(model).__name__}, not a torch.nn.Module.")
+        if hasattr(model, "base_model_prefix"):
+            _adapt_transformers(model, settings)
+        for weight in model.parameters():
+            if weight.is_floating_point():
+                weight.data = weight.data.to(getattr(torch, settings.dtype))
+        if settings.lora is not None:
+            _add_lora(model, settings.lora)
+    return model.train()
+
+
+def _load_config(settings: Model) -> PreTrainedConfig:
+    given = copy.deepcopy(read_config(str(settings.config_path)))
+    kind = settings.overrides.get("model_type", given.get("model_type"))
+    if kind not in CONFIG_MAPPING:
+        raise KeyProblem(
+            "model.config_path",
+            f"the installed transformers has no model_type {kind!r}.{did_you_mean(kind, CONFIG_MAPPING.keys())} "
+            "Code from the hub is never run: upgrade transformers, or build the model with model._target_.",
+        )
+    if given.pop("quantization_config", None):
+        note(f"The config's quantization_config is ignored: the weights are {settings.dtype}.")
+    try:
+        _override(given, settings.overrides, CONFIG_MAPPING[kind].from_dict(copy.deepcopy(given)))
+        config = CONFIG_MAPPING[kind].from_dict(given)
+    except KeyProblem:
+        raise
+    except Exception as error:  # transformers' validators share no base class
+        key = "model.overrides" if settings.overrides else "model.config_path"
+        raise KeyProblem(key, f"transformers refuses this config: {first_line(error)}.") from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise KeyProblem("model.config_path", f"{kind} is not a causal language model. Train it from a script.")
+    return config
+
+
+def _override(given: dict[str, Any], overrides: dict[str, Any], config: PreTrainedConfig) -> None:
+    """Change the config before it is built, so that what is derived from these values follows them."""
+    for name, value in overrides.items():
+        name = config.attribute_map.get(name, name)
+        inner = getattr(config, name, None)
+        if isinstance(inner, PreTrainedConfig) and isinstance(value, dict):
+            _override(given.setdefault(name, {}), value, inner)
+        elif hasattr(config, name) or name.startswith("rope_"):
+            if name == config.attribute_map.get("num_hidden_layers", "num_hidden_layers"):
+                _resize_layer_lists(given, inner, value)
+            for alias in [alias for alias, own in config.attribute_map.items() if own == name]:
+                given.pop(alias, None)
+            given[name] = value
+        elif hasattr(getattr(config, "text_config", None), name):
+            _override(given.setdefault("text_config", {}), {name: value}, config.text_config)
+        else:
+            hint = did_you_mean(name, config.to_dict())
+            raise KeyProblem(f"model.overrides.{name}", f"{type(config).__name__} has no such key.{hint}")
+
+
+def _resize_layer_lists(given: dict[str, Any], before: Any, after: Any) -> None:
+    """Cut or repeat the lists that have an entry for each layer, such as layer_types."""
+    for name, value in given.items():
+        if isinstance(value, list) and len(value) == before and "layer" in name and isinstance(after, int):
+            given[name] = [value[index % before] for index in range(after)]
+
+
+def _from_config(config: PreTrainedConfig, settings: Model) -> nn.Module:
+    # Unless told otherwise transformers takes sdpa, and falls back by itself for a model that lacks it.
+    attention = None if settings.attention == "sdpa" else settings.attention
+    try:
+        return AutoModelForCausalLM.from_config(
+            config, attn_implementation=attention, dtype=getattr(torch, settings.dtype), trust_remote_code=False
+        )
+    except (ImportError, ValueError) as error:
+        key = "model.attention" if attention and "attention" in str(error).lower() else "model"
+        raise KeyProblem(key, f"transformers cannot build this model: {first_line(error)}.") from None
+
+
+def _adapt_transformers(model: nn.Module, settings: Model) -> None:
+    model.tie_weights()
+    config = model.config.get_text_config()
+    if settings.target and settings.attention not in ("sdpa", config._attn_implementation):
+        model.set_attn_implementation(settings.attention)
+    if config._attn_implementation != settings.attention:
+        note(f"{type(model).__name__} does not use {settings.attention} attention but {config._attn_implementation}.")
+    if any(hasattr(module, "has_gate") for module in model.modules()):
+        model.set_experts_implementation(settings.experts)
+    if getattr(config, "output_router_logits", False):
+        config.output_router_logits = False
+        note("The router's auxiliary loss is left out, though the config sets output_router_logits.")
+
+
+def _add_lora(model: nn.Module, lora: Lora) -> None:
+    try:
+        import peft
+    except ImportError:
+        raise KeyProblem("model.lora", "needs peft. Install it with `pip install peft`.") from None
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    targets = lora.target_modules or peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind)
+    linears = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    if targets in (None, ["all-linear"]) or not (lora.target_modules or linears.issuperset(targets) or kind == "gpt2"):
+        targets = "all-linear"
+    else:
+        paths = [f".{name}" for name, _ in model.named_modules()]
+        for target in targets:
+            if not any(path.endswith(f".{target}") for path in paths):
+                hint = did_you_mean(target, linears) or f" Its linear layers are {', '.join(sorted(linears))}."
+                raise KeyProblem("model.lora.target_modules", f"the model has no module {target}.{hint}")
+    try:
+        peft.inject_adapter_in_model(peft.LoraConfig(r=lora.r, lora_alpha=lora.r, target_modules=targets), model)
+    except ValueError as error:
+        raise KeyProblem("model.lora.target_modules", f"peft refuses them: {first_line(error)}.") from None
+    # As get_peft_model does: adapters train in float32 over a half-precision model.
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()

@@ -1,0 +1,165 @@
+"""Tensor parallelism from the model's own plan, with the embedding and the head split by vocabulary.
+
+Without sequence parallelism each planned layer has the collectives that transformers gives it. With it, the
+hidden states between blocks are split by token, gathered on entering a block and reduce-scattered on leaving.
+"""
+
+import re
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from dryfit.job.problems import KeyProblem, divisors, listed
+from dryfit.trainer import collectives
+from dryfit.trainer.anatomy import Anatomy, change_input, change_output, is_experts
+from dryfit.trainer.notes import note
+from dryfit.trainer.world import Axis
+
+KEY = "accelerator.tp_size"
+# A style, and whether the side of the layer that faces the inside of the block is whole again.
+COLUMN_STYLES = {"colwise": False, "packed_colwise": False, "colwise_gather_output": True}
+ROW_STYLES = {"rowwise": False, "rowwise_split_input": True}
+PER_HEAD, SHARED_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
+STYLES = {*COLUMN_STYLES, *ROW_STYLES, PER_HEAD, SHARED_KEY}
+
+
+def token_dim(x: Tensor) -> int:
+    return 0 if x.ndim == 2 else 1
+
+
+def read_plan(anatomy: Anatomy, tp: Axis) -> dict[str, str]:
+    """The style of each planned module or parameter in this stage's layers, by path."""
+    patterns = {
+        pattern: style
+        for pattern, style in (getattr(anatomy.model, "_tp_plan", None) or {}).items()
+        if pattern.startswith(f"{anatomy.layers_path}.") and "experts" not in pattern.split(".")
+    }
+    if not patterns:
+        raise KeyProblem(
+            KEY,
+            f"{anatomy.name} has no tensor-parallel plan. Use 1, or give the model one: a `_tp_plan` attribute, "
+            "or model.overrides.base_model_tp_plan.",
+        )
+    if any(style == "colwise" and re.search(r"\.(q|q_b|k)_proj$", pattern) for pattern, style in patterns.items()):
+        _check_heads(anatomy, tp)
+    plan = {}
+    for index, layer in anatomy.layers.items():
+        prefix = f"{anatomy.layers_path}.{index}"
+        for path, _ in [*layer.named_modules(prefix=prefix), *layer.named_parameters(prefix=prefix)]:
+            if style := patterns.get(re.sub(r"\.\d+(?=\.|$)", ".*", path)):
+                plan[path] = style
+    unknown = {path.rpartition(".")[0]: style for path, style in plan.items() if style not in STYLES}
+    for style in sorted(set(unknown.values())):
+        note(f"Blocks whose tensor-parallel plan uses {style} are left whole on every rank.")
+    return {path: style for path, style in plan.items() if path.rpartition(".")[0] not in unknown}
+
+
+def _check_heads(anatomy: Anatomy, tp: Axis) -> None:
+    for name in ("num_attention_heads", "num_key_value_heads"):
+        heads = getattr(anatomy.config, name, None)
+        if isinstance(heads, int) and heads % tp.size:
+            choices = listed(divisors(heads))
+            raise KeyProblem(KEY, f"{tp.size} does not divide the model's {name}, {heads}. Use one of {choices}.")
+
+
+def split_layers(anatomy: Anatomy, plan: dict[str, str], tp: Axis, by_sequence: bool) -> None:
+    for path, style in plan.items():
+        parent, _, name = path.rpartition(".")
+        owner = anatomy.model.get_submodule(parent)
+        module = getattr(owner, name)
+        if isinstance(module, nn.Parameter):
+            anatomy.cut(owner, name, tp, 0)
+        elif style in COLUMN_STYLES:
+            _cut_linear(anatomy, module, path, tp, 0)
+            _split_columns(module, tp, by_sequence, gathered=COLUMN_STYLES[style])
+        elif style in ROW_STYLES:
+            _cut_linear(anatomy, module, path, tp, 1)
+            _split_rows(module, tp, by_sequence, whole_input=ROW_STYLES[style])
+        elif style == PER_HEAD:
+            mark_partial(anatomy, module)
+        elif not by_sequence:
+            change_output(module, partial(_share_rotary_key, width=anatomy.config.qk_rope_head_dim, tp=tp))
+
+
+def mark_partial(anatomy: Anatomy, module: nn.Module) -> None:
+    for owner, name, _ in anatomy.parameters(module):
+        layout = anatomy.layout(owner, name)
+        layout.partial = layout.cut.size == 1 and not is_experts(owner)
+
+
+def _cut_linear(anatomy: Anatomy, module: nn.Module, path: str | None, tp: Axis, dim: int) -> None:
+    """Split a weight's outputs (dim 0) or inputs (dim 1), and the matching half of its LoRA adapter."""
+    base = getattr(module, "base_layer", module)
+    if not isinstance(base, nn.Linear):
+        raise KeyProblem(KEY, f"{path or 'the head'} is a {type(base).__name__}, and only linear layers are split.")
+    width = anatomy.layout(base, "weight").shape[dim]
+    if path and width % tp.size:
+        raise KeyProblem(KEY, f"{tp.size} does not divide the {width} features of {path}. Use a size that does.")
+    for linear in (base, *getattr(module, "lora_A" if dim else "lora_B", {}).values()):
+        anatomy.cut(linear, "weight", tp, dim)
+        if linear.bias is not None and dim == 0:
+            anatomy.cut(linear, "bias", tp, 0)
+        elif linear.bias is not None:
+            linear.forward = partial(_with_share_of_bias, linear, tp.size)
+    mark_partial(anatomy, module)
+
+
+def _with_share_of_bias(linear: nn.Linear, ranks: int, x: Tensor) -> Tensor:
+    return nn.functional.linear(x, linear.weight, linear.bias / ranks)
+
+
+def _split_columns(module: nn.Module, tp: Axis, by_sequence: bool, gathered: bool) -> None:
+    if not by_sequence:
+        change_input(module, lambda x: collectives.share(x, tp))
+    if gathered:
+        change_output(module, lambda x: collectives.all_gather(x, tp, x.ndim - 1, for_split_work=by_sequence))
+
+
+def _split_rows(module: nn.Module, tp: Axis, by_sequence: bool, whole_input: bool) -> None:
+    if by_sequence:
+        change_output(module, lambda x: collectives.reduce_scatter(x, tp, token_dim(x)))
+    else:
+        change_output(module, lambda x: collectives.all_reduce(x, tp))
+    if whole_input and by_sequence:
+        change_input(module, lambda x: x.narrow(-1, *tp.span(x.shape[-1])))
+    elif whole_input:
+        change_input(module, lambda x: collectives.split(x, tp, x.ndim - 1))
+
+
+def _share_rotary_key(x: Tensor, width: int, tp: Axis) -> Tensor:
+    """Latent attention hands the last features straight to every head, past the split projection."""
+    latent, rotary = x.split([x.shape[-1] - width, width], dim=-1)
+    return torch.cat([latent, collectives.share(rotary, tp)], dim=-1)
+
+
+def split_embedding(anatomy: Anatomy, tp: Axis) -> None:
+    embedding = anatomy.embedding
+    if not isinstance(embedding, nn.Embedding):
+        raise KeyProblem(KEY, f"the embedding is a {type(embedding).__name__}, which cannot be split by vocabulary.")
+    first, count = tp.span(embedding.num_embeddings)
+    anatomy.cut(embedding, "weight", tp, 0)
+    if embedding.padding_idx is not None:
+        own = first <= embedding.padding_idx < first + count
+        embedding.padding_idx = embedding.padding_idx - first if own else None
+    look_up = embedding.forward
+
+    def forward(ids: Tensor) -> Tensor:
+        foreign = (ids < first) | (ids >= first + count)
+        rows = look_up((ids - first).masked_fill_(foreign, 0))
+        return collectives.all_reduce(rows.masked_fill(foreign[..., None], 0), tp)
+
+    embedding.forward = forward
+
+
+def split_head(anatomy: Anatomy, tp: Axis, by_sequence: bool, keep_split: bool) -> None:
+    head = anatomy.head
+    _cut_linear(anatomy, head, None, tp, 0)
+    project, vocab_size = head.forward, head.out_features
+
+    def forward(x: Tensor) -> Tensor:
+        x = collectives.all_gather(x, tp, 1, for_split_work=True) if by_sequence else collectives.share(x, tp)
+        logits = project(x)
+        return logits if keep_split else collectives.all_gather(logits, tp, logits.ndim - 1, vocab_size)
+
+    head.forward = forward

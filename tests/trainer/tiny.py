@@ -1,0 +1,74 @@
+"""Tiny models, and jobs for them."""
+
+import json
+
+from dryfit.job import load_job
+
+_SMALL = {
+    "vocab_size": 101,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_MOE = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+CONFIGS = {
+    "llama": _SMALL | {"model_type": "llama"},
+    "biased": _SMALL | {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    # Tied and scaled embeddings, sliding windows, capped logits, and norms after each block.
+    "gemma": _SMALL | {"model_type": "gemma2", "tie_word_embeddings": True, "sliding_window": 5, "final_logit_softcapping": 1.0},
+    "phi3": _SMALL | {"model_type": "phi3"},
+    "qwen_moe": _SMALL | _MOE | {"model_type": "qwen3_moe", "num_experts": 4},
+    "deepseek": _SMALL | _MOE | {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "gpt2": {"model_type": "gpt2", "vocab_size": 101, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
+    | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 1, "eos_token_id": 2},
+}  # fmt: skip
+_SHORT = {
+    "world": "dry_run.virtual_world_size",
+    "shard": "fsdp_config.dp_shard_size",
+    "offload": "fsdp_config.enable_offload",
+    "dtype": "fsdp_config.mix_precision.param_dtype",
+    "checkpoint": "activation_checkpoint.mode",
+    "optimizer": "optimizer.name",
+    "chunks": "model.loss_chunks",
+    "layers": "model.overrides.num_hidden_layers",
+    "batch": "training.global_batch_size",
+    "sp": "accelerator.sequence_parallel",
+    "lp": "accelerator.loss_parallel",
+    "schedule": "accelerator.pp_schedule",
+    **{name: f"accelerator.{name}_size" for name in ("tp", "cp", "ep", "pp")},
+}
+
+
+def tiny_job(folder, words, **more):
+    """``words`` is a model's name and then settings, such as "llama world=4 tp=2"."""
+    name, *settings = words.split()
+    path = folder / f"{name}.json"
+    path.write_text(json.dumps(CONFIGS[name]))
+    job = {
+        "model": {"config_path": str(path)},
+        "training": {"seq_len": 16, "global_batch_size": 4},
+        "fsdp_config": {"mix_precision": {"param_dtype": "float32"}},
+        "dry_run": {"target_device": "cpu", "steps": 2},
+    }
+    pairs = [setting.split("=") for setting in settings]
+    given = {_SHORT.get(key, key): json.loads(value) if value[0] in "[0123456789" else value for key, value in pairs}
+    return load_job(job, more | given)
