@@ -62,6 +62,7 @@ class Pool:
         self.small = small
         self.free: list[tuple[int, int, Block]] = []  # by size and then address, the order of the best-fit search
         self.unmapped: list[Block] = []
+        self.page_origin = 0  # expandable pages start at whole multiples from here
 
     def add(self, block: Block) -> None:
         if block.mapped:

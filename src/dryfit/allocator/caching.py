@@ -1,6 +1,6 @@
 """The caching allocator's search, split and release rules (c10/cuda/CUDACachingAllocator.cpp)."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 
 from dryfit.allocator import expandable
 from dryfit.allocator.blocks import MIN_BLOCK, SMALL_REQUEST, SMALL_SEGMENT, Block, Driver, DriverLog, Pool
@@ -8,6 +8,13 @@ from dryfit.allocator.config import MIB, UNLIMITED, AllocatorConfig
 
 OWN_SEGMENT_FROM = 10 * MIB
 ADDRESS_SPACE_OF_UNKNOWN_DEVICE = 1 << 40
+
+
+def should_split(size: int, spare: int, config: AllocatorConfig) -> bool:
+    """Whether what a request leaves of a free block stays free, or is handed out with it."""
+    if size <= SMALL_REQUEST or config.expandable:
+        return spare >= MIN_BLOCK
+    return spare > SMALL_REQUEST and size < config.max_split
 
 
 class CachingAllocator:
@@ -18,7 +25,6 @@ class CachingAllocator:
         self.device_bytes = device_bytes
         self.driver = Driver(log)
         self.pools: dict[tuple[int, bool], Pool] = {}
-        self._expandable_bases: list[int] = []
         self._large_searches = 0  # the clock by which garbage collection ages blocks
 
     @property
@@ -38,8 +44,7 @@ class CachingAllocator:
         block = self._best_fit(pool, size) or self._reserve(pool, size, limit)
         if block is None:
             return None
-        spare = block.size - size
-        if spare >= MIN_BLOCK and (small or config.expandable or (spare > SMALL_REQUEST and size < config.max_split)):
+        if block.size != size and should_split(size, block.size - size, config):
             pool.add(block.split(size))
         block.in_use = True
         return block
@@ -54,7 +59,7 @@ class CachingAllocator:
         """Give the driver every wholly free segment, and every wholly free page of the expandable ones."""
         for pool in sorted(self.pools.values(), key=lambda pool: (pool.small, pool.stream)):
             for _, _, block in list(pool.free):
-                self._release(block)
+                self.release(block)
 
     def pool(self, stream: int, small: bool) -> Pool:
         return self.pools.setdefault((stream, small), Pool(stream, small))
@@ -117,15 +122,15 @@ class CachingAllocator:
         page = SMALL_SEGMENT if pool.small else self.config.large_segment
         wanted = self.device_bytes * 9 // 8 if self.device_bytes else ADDRESS_SPACE_OF_UNKNOWN_DEVICE
         length = -(-max(wanted, size) // page) * page
-        hole = Block(pool, self._segment_address(length), length, page, mapped=False)
-        insort(self._expandable_bases, hole.address)
+        address = self.driver.address_range(length + page)
+        hole = Block(pool, address + (pool.page_origin - address) % page, length, page, mapped=False)
         pool.add(hole)
         return hole
 
-    def _release(self, block: Block) -> None:
+    def release(self, block: Block) -> None:
+        """Give the driver what it can take of one free block."""
         if block.page:
-            base = self._expandable_bases[bisect_left(self._expandable_bases, block.address + 1) - 1]
-            expandable.unmap_free_pages(block, base, self.driver)
+            expandable.unmap_free_pages(block, self.driver)
         elif block.is_whole_segment:
             block.pool.remove(block)
             self.driver.give_back("segment_free", block)
@@ -140,7 +145,7 @@ class CachingAllocator:
         ]
         sufficient = [block for block in oversize if block.size >= needed]
         for block in sufficient[:1] or reversed(oversize):
-            self._release(block)
+            self.release(block)
             needed -= block.size
             if needed <= 0:
                 return True
@@ -155,5 +160,5 @@ class CachingAllocator:
             mean = sum(block.cached_at for block in idle) / len(idle)
             for block in idle:
                 if block.cached_at <= mean:
-                    self._release(block)
+                    self.release(block)
             idle = [block for block in idle if block.cached_at > mean]

@@ -45,9 +45,9 @@ def grow(first: Block, size: int, driver: Driver, limit: int) -> Block | None:
     return block
 
 
-def unmap_free_pages(block: Block, base: int, driver: Driver) -> None:
-    """Give back the pages that lie wholly inside a free block of the segment that starts at `base`."""
-    head = (base - block.address) % block.page
+def unmap_free_pages(block: Block, driver: Driver) -> None:
+    """Give back the pages that lie wholly inside a free block."""
+    head = (block.pool.page_origin - block.address) % block.page
     pages = (block.size - head) // block.page * block.page
     if pages <= 0:
         return

@@ -162,6 +162,15 @@ class Run(Frozen):
     def ranks_left_out(self) -> int:
         return max((self.world_size or 0) - len(self.ranks), 0)
 
+    @property
+    def assumptions(self) -> tuple[Assumption, ...]:
+        """Those of every rank, once each, the worst rank's first."""
+        found: dict[tuple[str, str], Assumption] = {}
+        for rank in (self.worst, *self.ranks):
+            for assumption in rank.assumptions:
+                found.setdefault((assumption.where, assumption.what), assumption)
+        return tuple(found.values())
+
     def to_json(self) -> dict[str, Any]:
         """What `--json` prints."""
         verdict = {"fits": self.fits, "worst_rank": self.worst_rank, "headroom_bytes": self.headroom_bytes}

@@ -1,8 +1,168 @@
 """The one-screen report."""
 
-from dryfit.reports.results import Run
+import json
+from collections.abc import Iterator
+
+from rich.columns import Columns
+from rich.console import RenderableType
+from rich.table import Table
+
+from dryfit.reports import verdict
+from dryfit.reports.results import Assumption, Rank, Run, Tensors
+from dryfit.reports.terminal import add_row, open_console, plain, table, tail
+from dryfit.trace.units import format_bytes
+
+DOES_NOT_FIT = 3
+ROWS = 5
+VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold"}
+SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 
 
-def print_run(run: Run, next_command: str | None = None) -> None:
+def show_run(run: Run, as_json: bool, everything: bool = False, offer_page: bool = True) -> int:
+    """Print a run as a command does, and return the exit status."""
+    if as_json:
+        print(json.dumps(run.to_json()))
+    else:
+        print_run(run, everything=everything, offer_page=offer_page)
+    return DOES_NOT_FIT if run.fits is False else 0
+
+
+def print_run(run: Run, next_command: str | None = None, everything: bool = False, offer_page: bool = True) -> None:
+    console, rank = open_console(), run.worst
+    limit = None if everything else ROWS
+    console.print(plain(verdict.headline(run), VERDICT_STYLES[run.fits]))
+    for line in filter(None, (verdict.scope(run), *_replay_lines(rank))):
+        console.print(plain(line))
+    for warning in verdict.warnings(rank):
+        console.print(plain(warning, "yellow"))
+
+    roles = [_roles(rank)] if set(rank.at_peak) - {"unknown"} else []
+    sections: list[RenderableType] = [Columns([_budget(run), *roles], padding=(1, 6))]
+    if len(run.ranks) > 1:
+        sections.append(_ranks(run, limit))
+    if rank.largest:
+        sections.append(_largest(rank, limit, console.width))
+    sections += _notes(run, limit)
+    for section in sections:
+        console.print()
+        console.print(section)
+
+    cause, commands = verdict.largest_cause(rank), verdict.next_commands(run, next_command, offer_page)
+    if cause or commands:
+        console.print()
+    if cause:
+        console.print(plain(cause, "bold"))
+    for index, command in enumerate(commands):
+        console.print(plain(("  or: " if index else "Next: ") + command), soft_wrap=True)
+
+
+def _replay_lines(rank: Rank) -> Iterator[str]:
+    check = rank.replay
+    if check is None:
+        return
+    change = format_bytes(rank.peak_reserved_bytes - check.recorded_peak_reserved_bytes, signed=True)
+    yield (
+        f"Replayed with {rank.alloc_conf or 'default settings'}: {change} reserved against the recorded "
+        f"{format_bytes(check.recorded_peak_reserved_bytes)} ({check.recorded_alloc_conf or 'default settings'})."
+    )
+    if check.same_addresses is not None:
+        yield f"The model reproduced {check.same_addresses:,} of {check.allocations:,} addresses."
+
+
+def _budget(run: Run) -> Table:
     rank = run.worst
-    print(run.fits, run.headroom_bytes, rank.peak_allocated_bytes, rank.peak_reserved_bytes, rank.at_peak)
+    budget = table("Peak memory", ">")
+    rows = [("Allocated", rank.peak_allocated_bytes)]
+    if rank.peak_active_bytes > rank.peak_allocated_bytes:
+        rows.append(("+ held by streams", rank.peak_active_bytes - rank.peak_allocated_bytes))
+    rows += [("+ cache, fragments", rank.fragmentation_bytes), ("= Reserved", rank.peak_reserved_bytes)]
+    if rank.overhead_bytes:
+        needed = rank.peak_reserved_bytes + rank.overhead_bytes
+        rows += [("+ context, comms", rank.overhead_bytes), ("= Needed", needed)]
+    if run.device and run.device.memory_bytes:
+        rows.append(("Device", run.device.memory_bytes))
+        if rank.usable_bytes is not None and rank.usable_bytes < run.device.memory_bytes - rank.overhead_bytes:
+            rows.append(("May be reserved", rank.usable_bytes))
+    if rank.host_peak_bytes:
+        rows.append(("Host tensors", rank.host_peak_bytes))
+    if rank.host_pinned_peak_bytes:
+        rows.append(("  pinned", rank.host_pinned_peak_bytes))
+    for name, size in rows:
+        add_row(budget, name, format_bytes(size), style="bold" if name.startswith("=") else "")
+    return budget
+
+
+def _roles(rank: Rank) -> Table:
+    moment = "" if rank.peak_step is None else f"step {rank.peak_step + 1}, {rank.peak_phase}"
+    roles = table(f"At the peak ({moment})" if moment else "At the peak", ">", ">")
+    for role, size in rank.at_peak.items():
+        add_row(roles, role.replace("_", " "), format_bytes(size), f"{size / rank.peak_allocated_bytes:.0%}")
+    return roles
+
+
+def _ranks(run: Run, limit: int | None) -> Table:
+    ranks = table("Device" if run.source == "snapshot" else "Rank", ">Allocated", ">Reserved", ">Headroom", "")
+    fullest = sorted(run.ranks, key=lambda rank: (rank.rank != run.worst_rank, -rank.peak_reserved_bytes))[:limit]
+    for rank in sorted(fullest, key=lambda rank: rank.rank):
+        headroom = "" if rank.headroom_bytes is None else format_bytes(rank.headroom_bytes)
+        sizes = map(format_bytes, (rank.peak_allocated_bytes, rank.peak_reserved_bytes))
+        add_row(ranks, str(rank.rank), *sizes, headroom, "worst" if rank.rank == run.worst_rank else "")
+    if len(fullest) < len(run.ranks):
+        add_row(ranks, f"+{len(run.ranks) - len(fullest)}", style="dim")
+    return ranks
+
+
+def _largest(rank: Rank, limit: int | None, width: int) -> Table:
+    rows = [
+        {
+            ">Largest": format_bytes(tensors.bytes),
+            "at the peak": _describe(tensors),
+            "Role": tensors.role.replace("_", " ").replace("unknown", ""),
+            "Operator": tensors.op.removeprefix("aten.").removesuffix(".default"),
+            "Module": tail(tensors.module, 32),
+            "~Line": tensors.where,
+        }
+        for tensors in rank.largest[:limit]
+    ]
+    widths = {
+        name: max(len(name), *(len(row[name]) for row in rows)) + 2 for name in rows[0] if any(r[name] for r in rows)
+    }
+    for optional in ("Operator", "Role", "Module"):
+        if sum(widths.values()) - 2 > width:
+            widths.pop(optional, None)
+    largest = table(*widths)
+    for row in rows:
+        add_row(largest, *(row[name] for name in widths))
+    return largest
+
+
+def _describe(tensors: Tensors) -> str:
+    if tensors.dtype:
+        dtype = tensors.dtype.removeprefix("torch.")
+        for long, short in SHORT_DTYPES.items():
+            dtype = dtype.replace(long, short)
+        one = f"{dtype}[{','.join(map(str, tensors.shape))}]"
+    else:
+        one = format_bytes(tensors.bytes // tensors.count)
+    return f"{tensors.count} x {one}" if tensors.count > 1 else one
+
+
+def _notes(run: Run, limit: int | None) -> Iterator[Table]:
+    rank = run.worst
+    assumptions = list(run.assumptions)
+    if rank.overhead_source and rank.overhead_bytes:
+        assumptions.insert(0, Assumption(where="context, comms", what=rank.overhead_source))
+    held_back = {(entry.what, entry.path): entry for other in run.ranks for entry in other.held_back}
+    more = f"dryfit report {run.path} --all" if run.path and not rank.replay else "--json"
+    for title, rows in (
+        ("Assumptions", [(entry.where, entry.what, entry.count) for entry in assumptions]),
+        ("Held back", [(entry.what, entry.path or "", entry.count) for entry in held_back.values()]),
+    ):
+        if rows:
+            notes = table(title, "~")
+            shown = rows if limit is None or len(rows) <= limit + 1 else rows[:limit]
+            for first, second, count in shown:
+                add_row(notes, tail(first, 32), f"{second} (x{count:,})" if count > 1 else second)
+            if len(shown) < len(rows):
+                add_row(notes, f"and {len(rows) - len(shown)} more", more, style="dim")
+            yield notes

@@ -1,9 +1,20 @@
 """Records one rank's memory requests, and reads and writes them as a snapshot. It never imports torch."""
 
+from dryfit.trace.cuda_snapshot import measured_snapshot
 from dryfit.trace.events import Allocation, Frame, Tag
 from dryfit.trace.files import read_snapshot, write_snapshot
 from dryfit.trace.publish import publish_run
 from dryfit.trace.recorder import Recorder
 from dryfit.trace.timeline import OutOfMemory
 
-__all__ = ["Allocation", "Frame", "OutOfMemory", "Recorder", "Tag", "publish_run", "read_snapshot", "write_snapshot"]
+__all__ = [
+    "Allocation",
+    "Frame",
+    "OutOfMemory",
+    "Recorder",
+    "Tag",
+    "measured_snapshot",
+    "publish_run",
+    "read_snapshot",
+    "write_snapshot",
+]

@@ -65,8 +65,8 @@ def encode(trace: Trace, metadata: Row, summary: Row) -> Row:
         "device_traces": [device],
         "host": {"events": host},
         "marks": marks,
-        "summary": _plain(summary),
-        "metadata": _plain(metadata),
+        "summary": plain(summary),
+        "metadata": plain(metadata),
     }
 
 
@@ -157,12 +157,12 @@ def _gap(start: int, end: int) -> Row:
     return {"address": start, "size": end - start, "requested_size": 0, "state": "inactive", "frames": []}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Only what the browser viewer's small unpickler reads: no tuples, sets or subclasses (such as torch's version)."""
     if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):

@@ -1,16 +1,22 @@
 """Makes a trace's requests again, on a fresh timeline."""
 
+from collections.abc import Callable
+
 from dryfit.trace import events as ev
 from dryfit.trace.events import Allocation, Trace
 from dryfit.trace.timeline import Timeline
 
 
-def replay_requests(trace: Trace, timeline: Timeline, keep_settings: bool = True) -> None:
-    """`keep_settings` repeats the changes of allocator settings that the script made as it ran."""
+def replay_requests(
+    trace: Trace, timeline: Timeline, keep_settings: bool = True, observe: Callable[[int], None] | None = None
+) -> None:
+    """`keep_settings` repeats the script's changes of allocator settings. `observe` hears of each event first."""
     events = trace.events
     twins: dict[Allocation, Allocation] = {}
     flushed: list[int] | None = None  # frees that completed only because a retry waited for every stream
     for index, (action, subject) in enumerate(events):
+        if observe is not None:
+            observe(index)
         if action == ev.ALLOC:
             twins[subject] = timeline.allocate(subject.nbytes, subject.stream, subject.tag, subject.role)
             for waiter in flushed or ():

@@ -52,6 +52,14 @@ def _kind(filename: str) -> str:
     return "plumbing" if PLUMBING.search(short_path(filename)) or STANDARD_LIBRARY.search(filename) else "user"
 
 
+def in_torch(filename: str, folder: str) -> bool:
+    return f"/torch/{folder}" in "/" + filename.replace("\\", "/")
+
+
+def is_python(frame: Frame) -> bool:
+    return _kind(frame[0]) != "native"
+
+
 class Sites:
     """`where` for many allocations. Equal stacks are one object, which spares hashing them."""
 

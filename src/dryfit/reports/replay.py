@@ -1,0 +1,96 @@
+"""The figures of a saved run or real snapshot, had it met other allocator settings or another device."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from dryfit.allocator import parse_alloc_conf
+from dryfit.errors import InputError
+from dryfit.job.devices import DeviceSpec
+from dryfit.job.overhead import estimate_overhead
+from dryfit.reports.results import Rank, Run
+from dryfit.reports.sources import Row, Source, assemble, judge, open_sources, refusing_damage
+from dryfit.trace import events as ev
+from dryfit.trace.guided import GuidedTimeline
+from dryfit.trace.replay import replay_requests
+from dryfit.trace.summary import summarize
+from dryfit.trace.timeline import Timeline
+
+
+def replay(path: Path, alloc_conf: str | None = None, device: DeviceSpec | None = None) -> Run:
+    """None keeps the recorded settings, or device."""
+    if alloc_conf is not None:
+        parse_alloc_conf(alloc_conf)
+    ranks, metadata = [], {}
+    for source in open_sources(path):
+        metadata = dict(source.metadata)
+        if device is not None:
+            metadata["device"] = {"name": device.name, "kind": device.kind, "memory_bytes": device.memory_bytes}
+        with refusing_damage(source.file):
+            ranks.append(_replay_rank(source, metadata, alloc_conf, device))
+    return assemble(path, metadata, ranks)
+
+
+def _replay_rank(source: Source, metadata: Row, alloc_conf: str | None, device: DeviceSpec | None) -> Rank:
+    trace, summary = source.trace, dict(source.summary)
+    if not trace.caching and (alloc_conf or device):
+        raise InputError(
+            f"{source.file} ran on the CPU, which has no caching allocator. Run the job with target_device: cuda."
+        )
+    if device is not None and "overhead_bytes" not in summary:
+        summary["overhead_bytes"], summary["overhead_source"] = estimate_overhead(device, communicators=0)
+    memory = (metadata.get("device") or {}).get("memory_bytes")
+    capacity = memory - summary.get("overhead_bytes", 0) if memory else None
+    if device is None and not source.from_gpu:
+        capacity = summary["capacity_bytes"]
+
+    settings = trace.alloc_conf if alloc_conf is None else alloc_conf
+    same = replace(parse_alloc_conf(settings), text="") == replace(parse_alloc_conf(trace.alloc_conf), text="")
+    timeline: Timeline
+    if source.from_gpu and same:
+        timeline = GuidedTimeline(settings, capacity, device_bytes=memory)
+        timeline.follow(trace)
+    else:
+        timeline = Timeline(settings, capacity, caching=trace.caching, device_bytes=memory)
+        replay_requests(trace, timeline, keep_settings=alloc_conf is None)
+
+    pairs = list(zip(trace.allocations(), timeline.trace.allocations(), strict=True))
+    pairs = [(recorded, replayed) for recorded, replayed in pairs if recorded.born >= trace.start]
+    matched = sum(recorded.address == replayed.address for recorded, replayed in pairs)
+    notes = _limits(source, same, device)
+    if source.from_gpu and same and matched < len(pairs):
+        notes.append(f"The model placed {len(pairs) - matched} of {len(pairs)} blocks elsewhere than the recording")
+    summary |= summarize(timeline.trace) | {
+        "usable_bytes": timeline.usable_bytes,
+        "overran": timeline.overran,
+        "failed_request_shortfall_bytes": summary["failed_request_shortfall_bytes"],
+        "assumptions": [
+            *({"where": "replay", "what": note} for note in notes),
+            *({"where": "alloc_conf", "what": caveat} for caveat in timeline.caveats),
+            *(row for row in summary.get("assumptions", ()) if row["where"] != "alloc_conf"),
+        ],
+        "replay": {
+            "recorded_alloc_conf": trace.alloc_conf,
+            "recorded_peak_allocated_bytes": summary["peak_allocated_bytes"],
+            "recorded_peak_reserved_bytes": summary["peak_reserved_bytes"],
+            "allocations": len(pairs),
+            "same_addresses": matched if source.from_gpu and same else None,
+        },
+    }
+    if summary.get("ended") == "oom" and (device or not same):
+        # What the job would have asked for after its failure is unknown, so only an overrun is a verdict.
+        summary |= {"ended": None} if timeline.overran else {"ended": None, "usable_bytes": None}
+    return judge(metadata, summary)
+
+
+def _limits(source: Source, same_settings: bool, device: DeviceSpec | None) -> list[str]:
+    limits = []
+    if source.summary.get("ended") == "oom":
+        limits.append("The recording stops where it ran out of memory: the rest of the step is missing")
+    if device is not None:
+        limits.append(f"Only the capacity is {device.name}'s: kernels and workspaces are those of the recording")
+    if source.from_gpu and not same_settings:
+        if source.trace.start:
+            limits.append("The cache starts afresh, so fragmentation from before the recording is left out")
+        if any(action == ev.EMPTY_CACHE for action, _ in source.trace.events):
+            limits.append("Each recorded flush is repeated as empty_cache(), though it may have been a retry")
+    return limits

@@ -1,0 +1,138 @@
+"""Opens a run folder or a snapshot, one rank at a time, so that only one is in memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from dryfit.errors import InputError
+from dryfit.reports.results import Rank, Run
+from dryfit.trace import events as ev
+from dryfit.trace.cuda_snapshot import devices_in, rebuild
+from dryfit.trace.decode import decode
+from dryfit.trace.events import Trace, collector_paused
+from dryfit.trace.files import is_saved_run, read_snapshot, snapshot_paths
+from dryfit.trace.summary import summarize
+
+Row = dict[str, Any]
+
+
+class Source:
+    """One rank of a saved run, or one device of a real snapshot."""
+
+    def __init__(self, file: Path, snapshot: Row, device: int) -> None:
+        self.file = file
+        self.saved = is_saved_run(snapshot)
+        self.from_gpu = not self.saved or "marks" not in snapshot
+        self.metadata: Row = snapshot["metadata"] if self.saved else {"source": "snapshot", "rank": device}
+        self._snapshot = snapshot
+        self._device = device
+
+    @cached_property
+    def trace(self) -> Trace:
+        with refusing_damage(self.file):
+            return rebuild(self._snapshot, self._device) if self.from_gpu else decode(self._snapshot)
+
+    @cached_property
+    def summary(self) -> Row:
+        with refusing_damage(self.file):
+            summary = dict(self._snapshot["summary"]) if self.saved else summarize(self.trace)
+            if self.from_gpu:
+                summary["assumptions"] = [*summary.get("assumptions", ()), *self._unknowable()]
+                actions = (action for action, _ in reversed(self.trace.events) if action in (ev.ALLOC, ev.OOM))
+                summary["ended"] = "oom" if next(actions, None) == ev.OOM else summary.get("ended")
+            return summary
+
+    @cached_property
+    def rank(self) -> Rank:
+        with refusing_damage(self.file):
+            return judge(self.metadata, self.summary)
+
+    def _unknowable(self) -> Iterator[Row]:
+        trace = self.trace
+        limits = ["A real snapshot holds no roles, modules, shapes, dtypes or host memory"]
+        if not self.saved:
+            limits.append("Nor does it hold the device's size, or the memory of the context and communicators")
+        if trace.start == len(trace.events):
+            limits.append(
+                "No history was recorded, so the figures are those of the moment of the snapshot and not peaks: "
+                "call torch.cuda.memory._record_memory_history() before training"
+            )
+        elif trace.start:
+            limits.append("The recording began mid-run: an earlier, higher peak would not show")
+        if any(allocation.tag.frames for allocation in trace.allocations()):
+            limits.append("Steps and phases are inferred from stacks; backward has no source lines")
+        else:
+            limits.append("No Python stacks were recorded, so there are no source lines, steps or phases")
+        return ({"where": "snapshot", "what": limit} for limit in limits)
+
+    def close(self) -> None:
+        """Keep the result and let go of the events."""
+        _ = self.rank
+        self._snapshot = {}
+        vars(self).pop("trace", None)
+
+
+def judge(metadata: Row, summary: Row) -> Rank:
+    """The verdict: the allocator must never have needed more than the device has left after the overhead."""
+    usable = summary.get("usable_bytes")
+    memory = (metadata.get("device") or {}).get("memory_bytes")
+    really_ran = metadata.get("source") in ("measured", "snapshot") and "replay" not in summary
+    if usable is None and memory and really_ran:
+        usable = memory - summary.get("overhead_bytes", 0)
+    headroom = None if usable is None else usable - summary["peak_reserved_bytes"]
+    fits: bool | None
+    if summary.get("ended") == "oom":
+        fits, headroom = False, -summary["failed_request_shortfall_bytes"]
+    elif really_ran:
+        fits, headroom = True, headroom and max(headroom, 0)
+    elif headroom is None:
+        fits = None
+    else:
+        fits = headroom >= 0 and not summary.get("overran")
+        headroom = headroom if fits else min(headroom, -1)
+    verdict = {"fits": fits, "headroom_bytes": headroom, "usable_bytes": usable}
+    return Rank.model_validate({"rank": 0, **metadata, **summary, **verdict})
+
+
+def open_sources(path: Path) -> Iterator[Source]:
+    """Each source's trace is available until the next one is asked for."""
+    launches = set()
+    for file in snapshot_paths(path):
+        snapshot = read_snapshot(file)
+        with refusing_damage(file):
+            devices = devices_in(snapshot)
+            if not devices and not is_saved_run(snapshot):
+                raise InputError(f"{file} holds no device memory. Take the snapshot after the GPU has been used.")
+            devices = (devices or [0])[:1] if is_saved_run(snapshot) else sorted(devices)
+            sources = [Source(file, snapshot, device) for device in devices]
+            launches.add(sources[0].metadata.get("launch_id"))
+        del snapshot
+        if len(launches) > 1:
+            raise InputError(f"{path} mixes ranks of different runs. Name one rank's folder, or run the job again.")
+        for source in sources:
+            yield source
+            source.close()
+
+
+def assemble(path: Path, metadata: Row, ranks: list[Rank]) -> Run:
+    with refusing_damage(path):
+        return Run.model_validate({"source": "dry_run", **metadata, "path": str(path), "ranks": ranks})
+
+
+@contextmanager
+def refusing_damage(file: Path) -> Iterator[None]:
+    """A file can unpickle and still hold anything."""
+    try:
+        with collector_paused():
+            yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        if isinstance(error, ValidationError):
+            detail = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors()[:2])
+        raise InputError(
+            f"{file} is damaged or is not a memory snapshot ({detail[:200]}). Save or copy it again."
+        ) from error
