@@ -1,0 +1,112 @@
+"""Where in the user's program the simulation is: stacks, source lines and the assumptions made there."""
+
+import os
+import sys
+import sysconfig
+from functools import cache
+from types import CodeType, FrameType
+
+import torch
+
+from dryfit.device.state import sim
+from dryfit.trace import Frame
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OWN = tuple(os.path.join(_PACKAGE, part) for part in ("device", "launch", "guard", "integrations"))
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# These frames surround every module call and say nothing about it.
+_PLUMBING = (os.path.join(_TORCH, "nn", "modules", "module.py"), {"_call_impl", "_wrapped_call_impl", "inner"})
+
+# Allocations that PyTorch's wrappers make, by the function that makes them.
+_ROLE_OF_FUNCTION = {
+    "foreach_all_gather": "communication",
+    "foreach_reduce": "communication",
+    "_reduce_grad": "communication",
+    "_ddp_init_helper": "communication",
+    "_verify_param_shape_across_processes": "communication",
+    "_sync_params_and_buffers": "communication",
+    "init_all_gather_outputs": "gathered_parameter",
+    "alloc_all_gather_outputs": "gathered_parameter",
+    "_alloc_padded_unsharded_flat_param": "gathered_parameter",
+    "_use_low_precision_shard": "communication",
+    "_pre_forward@distributed.py": "communication",
+}
+
+
+class Site:
+    """One distinct call stack."""
+
+    __slots__ = ("codes", "frames", "role", "where")
+
+    def __init__(self, frame: FrameType | None) -> None:
+        self.codes: list[CodeType] = []  # The key is made of their ids, which must stay taken.
+        frames: list[Frame] = []
+        while frame is not None:
+            code = frame.f_code
+            self.codes.append(code)
+            if not is_plumbing(code.co_filename, code.co_name):
+                frames.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+            frame = frame.f_back
+        self.frames = tuple(frames[: sim.stack_depth])
+        self.where = _user_line(frames)
+        self.role = _role(frames)
+
+
+_sites: dict[tuple[int, ...], Site] = {}
+
+
+def current_site() -> Site:
+    start = sys._getframe(1)
+    frame: FrameType | None = start
+    key = []
+    while frame is not None:
+        key.append(id(frame.f_code) + (frame.f_lasti << 48))
+        frame = frame.f_back
+    frozen = tuple(key)
+    site = _sites.get(frozen)
+    if site is None:
+        site = _sites[frozen] = Site(start)
+    return site
+
+
+def assume(what: str) -> None:
+    """List a guess, or something that is not modelled, at the line that caused it."""
+    sim.recorder.assume(current_site().where, what)
+
+
+@cache
+def is_plumbing(filename: str, function: str) -> bool:
+    if filename == _PLUMBING[0]:
+        return function in _PLUMBING[1]
+    return filename.startswith((*_OWN, "<frozen runpy"))
+
+
+@cache
+def _short_name(filename: str) -> str | None:
+    """How a file is named in a report, or None for PyTorch's and Python's own files."""
+    if filename.startswith((_TORCH, "<frozen")):
+        return None
+    if filename.startswith(_PACKAGE):
+        return os.path.relpath(filename, os.path.dirname(_PACKAGE))
+    for folder in ("site-packages", "dist-packages"):
+        if folder + os.sep in filename:
+            return filename.rpartition(folder + os.sep)[2]
+    return None if filename.startswith(_STANDARD_LIBRARY) else os.path.basename(filename)
+
+
+def _user_line(frames: list[Frame]) -> str:
+    for filename, line, _ in frames:
+        if name := _short_name(filename):
+            return f"{name}:{line}"
+    return "dryfit"
+
+
+def _role(frames: list[Frame]) -> str | None:
+    for filename, _, function in frames:
+        if not filename.startswith(_TORCH):
+            break
+        role = _ROLE_OF_FUNCTION.get(function) or _ROLE_OF_FUNCTION.get(f"{function}@{os.path.basename(filename)}")
+        if role:
+            return role
+    return None

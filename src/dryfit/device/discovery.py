@@ -1,0 +1,59 @@
+"""Finds, from what this rank does, the ranks whose memory differs from its own."""
+
+import sys
+from collections import Counter
+
+from dryfit.device import roles
+from dryfit.device.callsite import current_site
+from dryfit.device.state import sim
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.sent_to: set[int] = set()
+        self.received_from: set[int] = set()
+        self.broadcast_bytes: Counter[int] = Counter()
+        self.saw_uneven_exchange = False
+
+    def note_message(self, group: list[int], peer: int, sent: bool) -> None:
+        first = not self.sent_to and not self.received_from
+        (self.sent_to if sent else self.received_from).add(peer)
+        if first and any("pipelining" in filename for filename, _, _ in current_site().frames):
+            for rank in group:
+                sim.peers.suggest(rank, "pipeline stage")
+
+    def note_broadcast(self, root: int, nbytes: int) -> None:
+        if sim.phase == "optimizer":
+            self.broadcast_bytes[root] += nbytes
+
+    def note_all_to_all(self, group: list[int], sizes: list[int]) -> None:
+        if sim.rank == 0 and sizes and min(sizes) != max(sizes) and not self.saw_uneven_exchange:
+            self.saw_uneven_exchange = True
+            sim.peers.suggest(group[sizes.index(max(sizes))], "receives the most in an all-to-all")
+            sim.peers.suggest(group[sizes.index(min(sizes))], "receives the least in an all-to-all")
+
+    def conclude(self) -> None:
+        # In a ring every rank is alike. A chain has an end, and rank 0 is taken to be one.
+        in_ring = sim.rank == 0 and self.sent_to and self.received_from and self.sent_to.isdisjoint(self.received_from)
+        for peer in () if in_ring else sorted(self.sent_to | self.received_from):
+            sim.peers.suggest(peer, "exchanges tensors by send and recv")
+        if sim.rank != 0:
+            return
+        for root, nbytes in self.broadcast_bytes.most_common(1):
+            if nbytes > self.broadcast_bytes[sim.rank]:
+                sim.peers.suggest(root, "owns the most optimizer state")
+        _suggest_uneven_shard()
+
+
+def _suggest_uneven_shard() -> None:
+    if "torch.distributed.tensor" not in sys.modules:
+        return
+    for parameter in roles.parameters():
+        for axis, placement in enumerate(getattr(parameter, "placements", ())):
+            mesh = parameter.device_mesh
+            if placement.is_shard() and parameter.shape[placement.dim] % mesh.size(axis):
+                sim.peers.suggest(mesh.get_group(axis).ranks[-1], "holds the short end of uneven shards")
+                return
+
+
+traffic = Traffic()

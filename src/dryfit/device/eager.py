@@ -1,0 +1,71 @@
+"""Compilation and graph capture are not simulated. The code runs eagerly, and the result says so."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from dryfit.device.callsite import assume
+from dryfit.guard.patching import Patches
+
+_COMPILE = "torch.compile ran eagerly; compiled code fuses kernels and usually keeps fewer activations"
+_GRAPH = "CUDA graphs and memory pools are not modelled: the code ran once, eagerly, and a graph's own pool is missing"
+
+
+def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
+    if model is None:
+        return functools.partial(_compile, original)
+    if isinstance(model, torch.nn.Module):
+        # Scripts unwrap `_orig_mod`, so the real wrapper is kept.
+        assume(_COMPILE)
+        torch.compiler.set_stance("force_eager")
+        return original(model, backend="eager")
+
+    @functools.wraps(model)
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        assume(_COMPILE)
+        return model(*args, **kwargs)
+
+    return eager
+
+
+class _Graph:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        assume(_GRAPH)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: None
+
+
+@contextlib.contextmanager
+def _capture(*args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+def _graphed(callables: Any, *args: Any, **kwargs: Any) -> Any:
+    assume(_GRAPH)
+    return callables
+
+
+def _data_parallel(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    original(wrapper, *args, **kwargs)
+    if len(wrapper.device_ids) > 1:
+        assume("nn.DataParallel is not modelled: the whole batch ran on one device")
+    wrapper.device_ids = []
+    wrapper.register_forward_pre_hook(
+        lambda _, args, kwargs: torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to(wrapper.src_device_obj), (args, kwargs)
+        ),
+        with_kwargs=True,
+    )
+
+
+def install(patches: Patches, with_device: bool) -> None:
+    patches.wrap(torch, "compile", _compile)
+    if with_device:
+        stand_ins = {"CUDAGraph": _Graph, "MemPool": _Graph, "graph": _capture, "use_mem_pool": _capture}
+        for name, value in {**stand_ins, "make_graphed_callables": _graphed, "graph_pool_handle": tuple}.items():
+            patches.set(torch.cuda, name, value)
+        patches.wrap(torch.nn.DataParallel, "__init__", _data_parallel)

@@ -1,0 +1,143 @@
+"""What an operator returns and needs for given argument layouts: worked out once on meta tensors, then remembered."""
+
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from dryfit.device import cpu_kernels, temporaries
+from dryfit.device.content import computing
+from dryfit.device.operators import Arguments, Keywords, Operator, replace, tensors_in
+from dryfit.device.state import sim
+from dryfit.device.storage import Layout, span
+
+_META = torch.device("meta")
+_Tensor = torch.Tensor
+# CUDA takes these arguments from the host.
+_HOST_ARGUMENTS = {"indices", "scalars", "input_lengths", "target_lengths", "values"}
+_MOVES_INDICES = {"index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
+
+
+class Given:
+    """Stands in a result for the n-th tensor argument."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class Plan:
+    """``result`` is the operator's return value with a Layout for each new tensor. It holds no tensor."""
+
+    def __init__(self, op: Operator, args: Arguments, kwargs: Keywords) -> None:
+        given = tensors_in((*args, *kwargs.values()))
+        _check_devices(op, args, kwargs, given)
+        with computing():
+            meta_args, meta_kwargs = replace((args, kwargs), _Tensor, _to_meta)
+            if any(parameter.name == "device" for parameter in op.parameters):
+                meta_kwargs |= {"device": _META, "pin_memory": None}
+            if "generator" in meta_kwargs:
+                meta_kwargs["generator"] = None
+            inputs = tensors_in((*meta_args, *meta_kwargs.values()))
+            on_host = all(tensor.is_cpu for tensor in given) and getattr(kwargs.get("device"), "type", "cpu") == "cpu"
+            kernels = cpu_kernels if on_host else temporaries
+            named = op.named(meta_args, meta_kwargs)
+            shapes = kernels.SHAPES.get(op.base) if not op.has_out else None
+            result = shapes(**named) if shapes else op.overload(*meta_args, **meta_kwargs)
+            self.scratch = kernels.scratch_of(op.base, named, result)
+            self.flops = _flops(op, meta_args, meta_kwargs, result)
+        positions = {id(tensor): index for index, tensor in enumerate(inputs)} if op.written_parameters else {}
+        self.fresh: list[Layout] = []
+
+        def describe(tensor: torch.Tensor) -> Layout | Given:
+            if id(tensor) in positions:
+                return Given(positions[id(tensor)])
+            self.fresh.append(_layout(tensor))
+            return self.fresh[-1]
+
+        self.on_host = on_host
+        self.result = replace(result, _Tensor, describe)
+        self.resized = [
+            (index, _layout(after))
+            for index, (before, after) in enumerate(zip(given, inputs, strict=True))
+            if before.shape != after.shape
+        ]
+        written = op.written(meta_args, meta_kwargs)
+        self.only_floats = all(layout.is_float for layout in self.fresh) and all(
+            tensor.is_floating_point() or tensor.is_complex() for tensor in written
+        )
+        self.dtype_name = str(given[0].dtype).removeprefix("torch.") if given else ""
+        self.moved_bytes = sum(layout.nbytes for layout in self.fresh) + sum(
+            min(tensor.numel(), span(tensor.shape, tensor.stride())) * tensor.element_size() for tensor in inputs
+        )
+
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def plan_for(op: Operator, args: Arguments, kwargs: Keywords, tensors: list[torch.Tensor]) -> Plan:
+    """The plan of this call. Its tensor arguments are appended to ``tensors``."""
+    key: list[Any] = [op, torch.get_default_dtype()]
+    shapeless = op.shapeless_scalars
+    for index, item in enumerate(args):
+        if isinstance(item, _Tensor):
+            tensors.append(item)
+            key.append((item.shape, item.stride(), item.dtype, item.is_cpu))
+        else:
+            key.append(_key(item, index in shapeless, tensors))
+    for name, item in kwargs.items():
+        key += (name, _key(item, name in shapeless, tensors))
+    frozen = tuple(key)
+    plan = _plans.get(frozen)
+    if plan is None:
+        plan = _plans[frozen] = Plan(op, args, kwargs)
+    return plan
+
+
+def _key(item: Any, shapeless: bool, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(item, _Tensor):
+        tensors.append(item)
+        return item.shape, item.stride(), item.dtype, item.is_cpu
+    if isinstance(item, list | tuple):
+        return tuple([_key(part, shapeless, tensors) for part in item])
+    return type(item) if shapeless or isinstance(item, torch._C.Generator) else (type(item), item)
+
+
+def _to_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    return Layout(tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def _check_devices(op: Operator, args: Arguments, kwargs: Keywords, given: list[torch.Tensor]) -> None:
+    if all(tensor.is_cpu for tensor in given):
+        return
+    misplaced = [tensor for tensor in op.written(args, kwargs) if tensor.is_cpu]
+    for name, item in op.named(args, kwargs).items():
+        if name in _HOST_ARGUMENTS and (op.base in _MOVES_INDICES or op.foreach):
+            continue
+        misplaced += [tensor for tensor in tensors_in([item]) if tensor.is_cpu and tensor.dim() > 0]
+    if misplaced:
+        raise mixed_devices()
+
+
+def mixed_devices() -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{sim.kind}:{sim.device_index} and cpu!"
+    )
+
+
+def _flops(op: Operator, args: Arguments, kwargs: Keywords, result: Any) -> int:
+    if op.base == "_grouped_mm":
+        left, right = args[:2]
+        return 2 * left.numel() * right.shape[-1]
+    if "attention" in op.base and op.base.startswith("_scaled_dot_product"):
+        named = op.named(args, kwargs)
+        query, key, value = named["query"], named["key"], named["value"]
+        products = query.numel() // query.shape[-1] * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+        # The backward pass recomputes the scores, and a causal kernel skips half of them.
+        return products * (5 if "backward" in op.base else 2) // (2 if named.get("is_causal") else 1)
+    formula = flop_registry.get(op.overload.overloadpacket)
+    return formula(*args, **kwargs, out_val=result) if formula and not op.has_out else 0

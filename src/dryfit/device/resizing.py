@@ -1,0 +1,91 @@
+"""Operators that give a tensor another size or another storage."""
+
+from typing import Any
+
+import torch
+
+from dryfit.device.content import BLANK, computing
+from dryfit.device.operators import Arguments, Keywords, Operator
+from dryfit.device.state import native
+from dryfit.device.storage import (
+    Block,
+    Layout,
+    block_of_storage,
+    enter_site,
+    flat_layout,
+    native_nbytes,
+    new_tensor,
+    resize,
+    tensor_over,
+)
+
+_HOST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# It only writes metadata while the storage is large enough, so it serves any device.
+_host_set = torch.library.get_kernel("aten::set_.source_Storage_storage_offset", "CPU")
+
+
+def _point(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Any, stride: Any) -> torch.Tensor:
+    with native:
+        _host_set.call_boxed(_HOST_KEYS, tensor, storage, offset, shape, stride)
+    return tensor
+
+
+def _with_room(storage: torch.UntypedStorage, block: Block, nbytes: int, name: str) -> torch.UntypedStorage:
+    """A storage over ``block`` of at least ``nbytes``. Ours cannot grow, so a larger one is laid over it."""
+    if nbytes > block.nbytes:
+        was_empty = block.nbytes == 0
+        resize(block, nbytes, name)
+        block.content = BLANK if was_empty else None
+    if nbytes > native_nbytes(storage):
+        return tensor_over(block, flat_layout(block.nbytes)).untyped_storage()
+    return storage
+
+
+def resize_tensor(tensor: torch.Tensor, layout: Layout, name: str) -> torch.Tensor:
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+    block = block_of_storage(storage)
+    needed = layout.nbytes + offset * tensor.element_size() if layout.nbytes else 0
+    if block is not None and block.watch is None:
+        storage = _with_room(storage, block, needed, name)
+        if layout.is_float and block.content is BLANK:
+            block.content = None
+        if block.allocation is not None and block.allocation.tag.op == name:
+            block.allocation.tag = block.allocation.tag._replace(shape=layout.shape, dtype=layout.dtype_name)
+    elif needed > native_nbytes(storage):
+        storage, offset = new_tensor(layout, name, enter_site(), on_host=True)[0].untyped_storage(), 0
+    return _point(tensor, storage, offset, layout.shape, layout.stride)
+
+
+def dense_layout(shape: Any, dtype: torch.dtype, memory_format: Any = None) -> Layout:
+    with computing():
+        stride = torch.empty(shape, device="meta", memory_format=memory_format).stride()
+    return Layout(shape, stride, dtype)
+
+
+def resize_(op: Operator, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    tensor, shape = args
+    if tuple(shape) == tensor.shape and kwargs.get("memory_format") is None:
+        return tensor
+    return resize_tensor(tensor, dense_layout(shape, tensor.dtype, kwargs.get("memory_format")), op.name)
+
+
+def set_(op: Operator, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    named = op.named(args, kwargs)
+    tensor, source = named["self"], named.get("source")
+    if source is None:
+        source = new_tensor(dense_layout((0,), tensor.dtype), op.name, enter_site(), tensor.is_cpu)[0]
+    if isinstance(source, torch.Tensor):
+        storage, offset, shape, stride = (
+            source.untyped_storage(),
+            source.storage_offset(),
+            source.shape,
+            source.stride(),
+        )
+    else:
+        storage, offset, stride = source.untyped(), named.get("storage_offset", 0), named.get("stride")
+        shape = named.get("size", (storage.nbytes() // tensor.element_size(),))
+    layout = Layout(shape, stride, tensor.dtype) if stride else dense_layout(shape, tensor.dtype)
+    block = block_of_storage(storage)
+    if block is not None and block.watch is None and layout.nbytes:
+        storage = _with_room(storage, block, layout.nbytes + offset * tensor.element_size(), op.name)
+    return _point(tensor, storage, offset, layout.shape, layout.stride)

@@ -1,0 +1,100 @@
+"""Installs the simulated device in this process, starts a rank on it, and sums the rank up."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo  # Every optimizer imports it, and it must not find the stand-ins and look for a CUDA toolchain.
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from dryfit.device import attention, autocast, composites, custom_ops, device_api, eager, phases, tensor_api, world
+from dryfit.device.callsite import assume
+from dryfit.device.discovery import traffic
+from dryfit.device.registry import install_kernels
+from dryfit.device.state import Peers, sim
+from dryfit.device.storage import forget_ledger, settle
+from dryfit.device.work import tally
+from dryfit.guard.patching import Patches
+from dryfit.job import Job
+from dryfit.trace import Recorder
+
+_NPU_RULES = (
+    "kernel choices (attention, fused norms and optimizers, autocast) are borrowed from CUDA and unverified on an NPU",
+    "kernel temporaries and BLAS workspaces are borrowed from CUDA and unverified; CANN's workspaces are missing",
+    "allocator rules (rounding, segment sizes, pools per stream) are borrowed from CUDA and unverified on an NPU",
+)
+
+
+def install(job: Job) -> None:
+    """Set up what all ranks of this kind of device share. It cannot be undone."""
+    sim.kind = job.dry_run.target_device
+    _describe(job, 0)
+    torch.set_num_threads(1)
+    # Shape functions replace kernels on purpose.
+    warnings.filterwarnings("ignore", "Warning only once for all operators")
+    patches, with_device = Patches(), sim.kind != "cpu"
+    if with_device:
+        _setup_privateuseone_for_python_backend(
+            "npu" if sim.kind == "npu" else "simulated", device_api.backend_module()
+        )
+        device_api.install(patches)
+        tensor_api.install_surface(patches)
+        autocast.install(patches)
+    install_kernels(with_device)
+    if with_device:
+        composites.install()
+    tensor_api.install_readers(patches)
+    custom_ops.install(patches)
+    eager.install(patches, with_device)
+    phases.install(patches)
+    world.install(patches)
+    patches.spread()
+
+
+def _describe(job: Job, rank: int) -> None:
+    sim.job, sim.spec, sim.rank, sim.world_size = job, job.device, rank, job.dry_run.virtual_world_size
+
+
+class _NotesAsAssumptions(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        sim.recorder.assume("trainer", record.getMessage())
+
+
+def start(job: Job, rank: int, peers: Peers, stop: Callable[[], None]) -> None:
+    """Become ``rank``. ``stop`` is called once a script has made enough steps, and must not return."""
+    _describe(job, rank)
+    settings = job.dry_run
+    sim.peers, sim.stop = peers, stop
+    sim.stack_depth = settings.snapshot.stack_depth if settings.snapshot.capture_stacks else 0
+    forget_ledger()
+    sim.recorder = Recorder(
+        settings.alloc_conf,
+        sim.capacity_bytes(),
+        raise_on_oom=settings.oom == "raise",
+        caching=sim.kind != "cpu",
+        device_bytes=job.device.memory_bytes,
+    )
+    os.environ.update(world.torchrun_environment())
+    phases.loop.step_limit = settings.steps if job.model is None else 0
+    attention.set_default_order()
+    notes = logging.getLogger("dryfit.trainer")
+    notes.addHandler(_NotesAsAssumptions(logging.WARNING))
+    notes.propagate = False
+    for rule in _NPU_RULES if sim.kind == "npu" else ():
+        sim.recorder.assume("npu", rule)
+
+
+def finish(metadata: dict[str, Any], ended: str) -> dict[str, Any]:
+    """The rank's snapshot."""
+    lasting = phases.loop.summary()
+    traffic.conclude()
+    settle()
+    overhead, source = sim.job.overhead(sim.communicators)
+    summary = {**lasting, **tally.summary(), "overhead_bytes": overhead, "overhead_source": source, "ended": ended}
+    return sim.recorder.snapshot(metadata, summary | {"seconds": {"cpu": sum(os.times()[:2])}})
+
+
+__all__ = ["assume", "finish", "install", "start"]

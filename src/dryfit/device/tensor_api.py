@@ -1,0 +1,243 @@
+"""The surface of tensors and storages: they say ``cuda`` or ``npu``, and are PrivateUse1 underneath."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.utils._device
+
+from dryfit.device import streams, values
+from dryfit.device.callsite import assume
+from dryfit.device.content import BLANK, computing
+from dryfit.device.kernels import blank
+from dryfit.device.state import native, sim
+from dryfit.device.storage import adopt, block_of, block_of_storage, flat_layout, resize
+from dryfit.guard.patching import Patches
+
+_TensorBase, _StorageBase = torch._C.TensorBase, torch._C.StorageBase
+_true_device = _TensorBase.device.__get__
+
+
+@cache
+def backend() -> torch.device:
+    """Where device tensors really are. The Python backend has one device, whatever the rank's index."""
+    return torch.device(torch._C._get_privateuse1_backend_name(), 0)
+
+
+@cache
+def _device(kind: str, index: int) -> torch.device:
+    return torch.device(kind, index)
+
+
+def shown(device: torch.device) -> torch.device:
+    return _device(sim.kind, sim.device_index) if device == backend() else device
+
+
+def underneath(device: Any) -> Any:
+    """The device that PyTorch is given for the one that the script named. Anything else passes through."""
+    if type(device) is int:
+        device = torch.device(sim.kind, device)
+    elif not isinstance(device, str | torch.device):
+        return device
+    named = torch.device(device)
+    if named.type != sim.kind:
+        return device
+    check_index(named.index)
+    return backend()
+
+
+def check_index(index: int | None) -> None:
+    if index is None or index == sim.device_index:
+        return
+    if index >= sim.device_count:
+        raise RuntimeError(
+            f"CUDA error: invalid device ordinal. The simulated node has {sim.device_count} device(s), so there is no "
+            f"{sim.kind}:{index}; --world-size sets how many there are."
+        )
+    if not sim.device_chosen:
+        sim.device_index, sim.device_chosen = index, True
+    else:
+        assume(f"a rank has one simulated device: tensors on {sim.kind}:{index} were counted on it too")
+
+
+def is_dataless(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory does not hold its values: it is on the device, or a large one on the host."""
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) or tensor.layout is not torch.strided:
+        return _true_device(tensor) == backend()
+    return not tensor.is_meta and not values.holds_data(tensor)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if args:
+        args = (underneath(args[0]), *args[1:])
+    if "device" in kwargs:
+        kwargs["device"] = underneath(kwargs["device"])
+    return _TensorBase.to(self, *args, **kwargs)
+
+
+def _to_device(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
+    return self.to(sim.kind if device is None else device, non_blocking=non_blocking, **kwargs)
+
+
+def _type(self: torch.Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+    if dtype is None:
+        return _TensorBase.type(self).replace(f".{backend().type}.", f".{sim.kind}.")
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "legacy_name", "")
+    if name.startswith(f"torch.{sim.kind}."):
+        return self.to(sim.kind, getattr(torch, name.rpartition(".")[2]).dtype)
+    return _TensorBase.type(self, dtype, non_blocking, **kwargs)
+
+
+def _from_data(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """``torch.tensor`` and its kin write the data into host memory from C++, which must therefore be real."""
+    device = kwargs.get("device")
+    is_method = original is _TensorBase.new_tensor
+    if device is None:
+        device = args[0].device if is_method else torch.utils._device.CURRENT_DEVICE
+    if device is not None:
+        kwargs["device"] = underneath(device)
+    data = args[is_method] if len(args) > is_method else None
+    if isinstance(data, torch.Tensor) or _holds_tensors(data) or native.depth or torch._C._len_torch_dispatch_stack():
+        return original(*args, **kwargs)
+    target, pinned = kwargs.pop("device", None), kwargs.pop("pin_memory", False)
+    requires_grad = kwargs.pop("requires_grad", False)
+    with native:
+        tensor = original(*args, **kwargs, device="cpu")
+    adopt(tensor, "torch.tensor", pinned)
+    tensor = tensor if target is None else _TensorBase.to(tensor, target)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _holds_tensors(data: Any) -> bool:
+    if isinstance(data, list | tuple) and data and not isinstance(data[0], int | float):
+        return any(isinstance(item, torch.Tensor) or _holds_tensors(item) for item in data)
+    return False
+
+
+def _tolist(self: torch.Tensor) -> Any:
+    if not _is_plain(self) or not is_dataless(self):
+        return _TensorBase.tolist(self)
+    if not self.is_cpu:
+        streams.synchronize_current()
+    real = values.read(self)
+    with computing():
+        return _TensorBase.tolist(real)
+
+
+def _numpy(self: torch.Tensor, *, force: bool = False) -> Any:
+    if not _is_plain(self) or not is_dataless(self) or (self.requires_grad and not force and torch.is_grad_enabled()):
+        return _TensorBase.numpy(self, force=force)
+    if not self.is_cpu and not force:
+        raise TypeError(
+            f"can't convert {self.device} device type tensor to numpy. "
+            "Use Tensor.cpu() to copy the tensor to host memory first."
+        )
+    real = values.read(self)
+    with computing():
+        # A large unknown tensor stays one repeated element.
+        return _TensorBase.numpy(real if real.nbytes > 64 << 20 and 0 in real.stride() else real.clone())
+
+
+def _grouped(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return {(shown(device), dtype): group for (device, dtype), group in original(*args, **kwargs).items()}
+
+
+def _wrapper_subclass(*args: Any, **kwargs: Any) -> torch.Tensor:
+    if "device" in kwargs:
+        kwargs["device"] = underneath(kwargs["device"])
+    return _TensorBase._make_wrapper_subclass(*args, **kwargs)
+
+
+def _storage_nbytes(self: torch.UntypedStorage) -> int:
+    block = block_of_storage(self)
+    return block.nbytes if block is not None and block.watch is None else _StorageBase.nbytes(self)
+
+
+def _storage_resize(self: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+    block = block_of_storage(self)
+    if block is not None and block.watch is None:
+        if nbytes != block.nbytes:
+            resize(block, nbytes, "storage.resize_")
+        return self
+    with computing():
+        _StorageBase.resize_(self, nbytes)
+        whole = _bytes_of(self)
+    if whole.is_cpu:
+        adopt(whole, "storage.resize_")
+    return self
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _storage_clone(self: torch.UntypedStorage) -> torch.UntypedStorage:
+    block = block_of_storage(self)
+    if block is None or block.real:
+        with computing():
+            copy = torch.UntypedStorage(self.nbytes(), device=self.device).copy_(self)
+            whole = _bytes_of(copy)
+        if whole.is_cpu:
+            adopt(whole, "storage.clone")
+        return copy
+    whole = blank(flat_layout(block.nbytes), "storage.clone", block.on_host)
+    twin = block_of(whole)
+    if twin is not None:
+        twin.content = block.content
+        if twin.allocation and block.allocation:
+            model = block.allocation.tag
+            twin.allocation.tag = twin.allocation.tag._replace(shape=model.shape, dtype=model.dtype)
+    return whole.untyped_storage()
+
+
+def _new_storage(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
+    if sim.kind == "cpu" or underneath(kwargs.get("device")) != backend():
+        return _StorageBase.__new__(cls, *args, **kwargs)
+    storage = blank(flat_layout(args[0] if args else 0), "UntypedStorage", on_host=False).untyped_storage()
+    block = block_of_storage(storage)
+    if block is not None and block.content is BLANK:
+        block.content = None
+    return storage
+
+
+def install_readers(patches: Patches) -> None:
+    """What every target needs, since host tensors can be dataless too."""
+    torch.utils._device._device_constructors()  # `with torch.device(...)` must remember the unwrapped factories.
+    for name in ("tensor", "as_tensor", "asarray"):
+        original = getattr(torch, name)
+        patches.wrap(torch, name, _from_data)
+        torch.utils._device._device_constructors().add(getattr(torch, name))
+        if builtin := torch.jit._builtins._find_builtin(original):
+            torch.jit._builtins._register_builtin(getattr(torch, name), builtin)
+    patches.wrap(torch.Tensor, "new_tensor", _from_data)
+    patches.set(torch.Tensor, "tolist", _tolist)
+    patches.set(torch.Tensor, "numpy", _numpy)
+    for name, method in {
+        "nbytes": _storage_nbytes,
+        "size": _storage_nbytes,
+        "resize_": _storage_resize,
+        "clone": _storage_clone,
+    }.items():
+        patches.set(torch.UntypedStorage, name, method)
+
+
+def install_surface(patches: Patches) -> None:
+    on_device = property(lambda self: _true_device(self) == backend())
+    for name, member in {
+        "device": property(lambda self: shown(_true_device(self))),
+        f"is_{sim.kind}": on_device,
+        "get_device": lambda self: sim.device_index if _true_device(self) == backend() else -1,
+        "to": _to,
+        sim.kind: _to_device,
+        "type": _type,
+        "record_stream": streams.record_stream,
+        "_make_wrapper_subclass": staticmethod(_wrapper_subclass),
+    }.items():
+        patches.set(torch.Tensor, name, member)
+    patches.set(torch.UntypedStorage, "device", property(lambda self: shown(_StorageBase.device.__get__(self))))
+    patches.set(torch.UntypedStorage, "__new__", staticmethod(_new_storage))
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _grouped)

@@ -1,0 +1,56 @@
+"""Copies between the host and the device, and pinned memory."""
+
+import torch
+
+from dryfit.device import kernels, values
+from dryfit.device.operators import Arguments, Keywords, Operator
+from dryfit.device.state import sim
+from dryfit.device.storage import block_of, name_after_writer
+from dryfit.device.streams import synchronize_current
+from dryfit.device.work import tally
+
+
+def copy_(op: Operator, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    target, source = args[:2]
+    if not isinstance(source, torch.Tensor):
+        return target.fill_(source)
+    if source.is_meta:
+        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if target.is_cpu == source.is_cpu:
+        return kernels.simulate(op, (target, source), {})
+    shape = target.shape
+    if source.shape != shape:
+        source.expand(shape)  # Raises as PyTorch would.
+    site = kernels.begin(op)
+    blocking = not op.named(args, kwargs)["non_blocking"]
+    on_device = source if target.is_cpu else target
+    # Only equal, dense layouts are copied directly. A blocking copy converts the dtype on the host.
+    converts = target.dtype != source.dtype and not blocking
+    if converts or (not on_device.is_contiguous() and target.stride() != source.stride()):
+        other = target if target.is_cpu else source
+        kernels.give_back(kernels.take([target.numel() * (other if converts else on_device).itemsize], op.name, site))
+    if target.is_cpu:
+        tally.step.to_host_bytes += source.nbytes
+    else:
+        tally.step.to_device_bytes += target.nbytes
+        block = block_of(target)
+        if block and block.allocation and block.allocation.role == "temporary" and sim.phase == "other":
+            block.allocation.role = "input"
+    if blocking:
+        synchronize_current()
+    name_after_writer(target, op.name)
+    values.copy(target, source)
+    return target
+
+
+def is_pinned(op: Operator, args: Arguments, kwargs: Keywords) -> bool:
+    block = block_of(args[0])
+    return block is not None and block.pinned
+
+
+def pin_memory(op: Operator, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    tensor = args[0]
+    if not tensor.is_cpu:
+        raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
+    pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor)

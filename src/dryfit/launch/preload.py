@@ -1,0 +1,54 @@
+"""Imports, before the fork, the large libraries that every rank would import anyway."""
+
+import ast
+import contextlib
+import json
+from pathlib import Path
+
+from dryfit.job import Job
+
+# These read nothing about the rank when they are imported.
+_SAFE = ("torch", "transformers", "numpy")
+_done: set[str] = set()
+
+
+def preload(job: Job) -> None:
+    for statement in _job_imports(job) if job.model is not None else _script_imports(job):
+        if statement not in _done:
+            _done.add(statement)
+            # The rank repeats the import, and fails there with the user's own traceback.
+            with contextlib.suppress(Exception):
+                exec(statement, {})
+
+
+def _job_imports(job: Job) -> list[str]:
+    statements = ["from dryfit.trainer import train", "from transformers import AutoModelForCausalLM, PreTrainedModel"]
+    with contextlib.suppress(Exception):
+        assert job.model is not None
+        path = Path(str(job.model.config_path))
+        model_type = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())["model_type"]
+        if model_type.isidentifier():
+            statements.append(f"import transformers.models.{model_type}.modeling_{model_type}")
+    return statements
+
+
+def _script_imports(job: Job) -> list[str]:
+    """The script's leading imports, up to the first statement that could change the environment that they read."""
+    try:
+        body = ast.parse(Path(job.script or "").read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return []
+    folder = Path(job.script or "").parent
+    statements = []
+    for node in body:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            continue
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            break
+        names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+        packages = [name.partition(".")[0] for name in names]
+        if any((folder / package).is_dir() or (folder / f"{package}.py").exists() for package in packages):
+            break
+        if all(package in _SAFE for package in packages):
+            statements.append(ast.unparse(node))
+    return statements
