@@ -53,16 +53,16 @@ class Source:
 
     def _unknowable(self) -> Iterator[Row]:
         trace = self.trace
-        limits = ["A real snapshot holds no roles, modules, shapes, dtypes or host memory"]
+        limits = ["Roles, modules, shapes, dtypes and host memory are not recorded on a GPU"]
         if not self.saved:
-            limits.append("Nor does it hold the device's size, or the memory of the context and communicators")
+            limits.append("The device's size and the memory of the context and communicators are not recorded")
         if trace.start == len(trace.events):
             limits.append(
                 "No history was recorded, so the figures are those of the moment of the snapshot and not peaks: "
                 "call torch.cuda.memory._record_memory_history() before training"
             )
         elif trace.start:
-            limits.append("The recording began mid-run: an earlier, higher peak would not show")
+            limits.append("The recording began mid-run: earlier peaks, and some older blocks' slack, do not show")
         if any(allocation.tag.frames for allocation in trace.allocations()):
             limits.append("Steps and phases are inferred from stacks; backward has no source lines")
         else:

@@ -155,7 +155,10 @@ def _notes(run: Run, limit: int | None) -> Iterator[Table]:
     held_back = {(entry.what, entry.path): entry for other in run.ranks for entry in other.held_back}
     more = f"dryfit report {run.path} --all" if run.path and not rank.replay else "--json"
     for title, rows in (
-        ("Assumptions", [(entry.where, entry.what, entry.count) for entry in assumptions]),
+        (
+            "Assumptions" if run.source == "dry_run" else "Not known",
+            [(entry.where, entry.what, entry.count) for entry in assumptions],
+        ),
         ("Held back", [(entry.what, entry.path or "", entry.count) for entry in held_back.values()]),
     ):
         if rows:

@@ -15,7 +15,7 @@ from dryfit.allocator.caching import should_split
 from dryfit.errors import InputError
 from dryfit.trace import events as ev
 from dryfit.trace.encode import FORMAT, plain
-from dryfit.trace.events import NEVER, Allocation, Phase, Trace, collector_paused
+from dryfit.trace.events import NEVER, Allocation, Phase, Tag, Trace, collector_paused
 from dryfit.trace.layout import Layout
 from dryfit.trace.stacks import Stacks
 from dryfit.trace.summary import summarize
@@ -134,11 +134,13 @@ class _Rebuilder:
             events.append(("segment_map" if self._layout.is_expandable(span) else "segment_alloc", span))
         # From the top down, so that each block's upper neighbour is in place when its size is worked out.
         for address, block in sorted(held.items(), reverse=True):
-            self._allocate(address, block.nbytes, block.frames, block.size)
+            self._place(address, block.nbytes, self._stacks.infer_tag(block.frames), block.size)
             if block.size is None:
                 self._open_ended.add(address)
-        for address, block in held.items():
-            if block.freed:
+        # Those that only wait for a stream go first, so that they add nothing to the allocated peak.
+        for address in sorted(held, key=lambda address: (not held[address].freed, address)):
+            self._allocate(self._active[address])
+            if held[address].freed:
                 self._free(self._active[address])
         self.trace.start = len(events)
 
@@ -148,9 +150,12 @@ class _Rebuilder:
         for index, row in enumerate(rows):
             action = row["action"]
             if action == ev.ALLOC:
+                tag = self._stacks.infer_tag(row.get("frames"))
                 if has_stacks:
-                    self._mark_phase(row.get("frames"))
-                self._allocate(row["addr"], _size(row["size"]), row.get("frames"), self._known_sizes.get(index))
+                    # Autograd's own thread has no Python stack.
+                    tag = tag if tag.phase else tag._replace(phase="backward")
+                    self._mark_phase(tag.phase)
+                self._allocate(self._place(row["addr"], _size(row["size"]), tag, self._known_sizes.get(index)))
             elif action == ev.FREE:
                 self._free(self._active[row["addr"]])
             elif action == ev.COMPLETE:
@@ -164,7 +169,7 @@ class _Rebuilder:
             elif action == ev.OOM:
                 events.append((action, Span(int(row.get("device_free", 0)), _size(row["size"]), 0)))
 
-    def _allocate(self, address: int, nbytes: int, frames: Any, size: int | None) -> None:
+    def _place(self, address: int, nbytes: int, tag: Tag, size: int | None) -> Allocation:
         span = self._layout.find(address)
         if span is None:
             raise ValueError(f"the block at {address:#x} lies in no segment")
@@ -184,11 +189,15 @@ class _Rebuilder:
             size = self._config.round_request(nbytes)
             config = self._config if expandable == self._config.expandable else replace(self._config, expandable=False)
             size = size if should_split(size, room - size, config) else room
-        allocation = Allocation(nbytes, span.stream, self._stacks.infer_tag(frames), UNKNOWN_ROLE)
-        allocation.address, allocation.size, allocation.born = address, size, len(self.trace.events)
-        self.trace.events.append((ev.ALLOC, allocation))
+        allocation = Allocation(nbytes, span.stream, tag, UNKNOWN_ROLE)
+        allocation.address, allocation.size = address, size
         self._active[address] = allocation
         addresses.insert(position, address)
+        return allocation
+
+    def _allocate(self, allocation: Allocation) -> None:
+        allocation.born = len(self.trace.events)
+        self.trace.events.append((ev.ALLOC, allocation))
 
     def _free(self, allocation: Allocation) -> None:
         if allocation.freed == NEVER:
@@ -202,9 +211,7 @@ class _Rebuilder:
         del self._addresses[bisect_left(self._addresses, address)]
         self._open_ended.discard(address)
 
-    def _mark_phase(self, frames: Any) -> None:
-        # Autograd's thread has no Python stack.
-        name = self._stacks.infer_tag(frames).phase or "backward"
+    def _mark_phase(self, name: str) -> None:
         if name != self._phase.phase:
             self._phase = Phase(self._phase.step + (self._phase.phase == "optimizer"), name)
             self.trace.events.append((ev.PHASE, self._phase))

@@ -3,8 +3,10 @@
 import os
 import pickle
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 from dryfit.errors import InputError
 from dryfit.trace.encode import FORMAT
@@ -24,19 +26,25 @@ class _PlainUnpickler(pickle.Unpickler):
         raise _NamesCode(f"{module}.{name}"[:100])
 
 
-def write_snapshot(path: str | Path, snapshot: dict[str, Any]) -> None:
-    path = Path(path)
+@contextmanager
+def write_atomically(path: Path, fix: str) -> Iterator[BinaryIO]:
+    """The file appears whole, or what was there stays."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                pickle.dump(snapshot, file, protocol=4)
+                yield file
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Make room there, or choose another --out.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. {fix}") from None
+
+
+def write_snapshot(path: str | Path, snapshot: dict[str, Any]) -> None:
+    with write_atomically(Path(path), "Make room there, or choose another folder.") as file:
+        pickle.dump(snapshot, file, protocol=4)
 
 
 def read_snapshot(path: str | Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from dryfit.trace.events import Frame
 
 UNKNOWN = "(no Python stack)"
-NATIVE = re.compile(r"^(\?*|.*\.(c|cc|cpp|cu|cuh|h|hpp|inc|S|so[.0-9]*))$")
+NATIVE = re.compile(r"^\?*$|\.(a|c|cc|cpp|cu|cuh|cxx|h|hpp|inc|o|S|so[.0-9]*|tcc)$|/include/c\+\+/")
 # PyTorch, the standard library and dryfit itself, except for the trainer that stands in for a user's script.
 PLUMBING = re.compile(r"^<(?!stdin|string|ipython)|^torch/|/pytorch/torch/|^dryfit/(?!trainer/)")
 STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
@@ -47,7 +47,7 @@ def short_path(filename: str) -> str:
 @lru_cache(maxsize=4096)
 def _kind(filename: str) -> str:
     filename = filename.replace("\\", "/")
-    if NATIVE.match(filename):
+    if NATIVE.search(filename):
         return "native"
     return "plumbing" if PLUMBING.search(short_path(filename)) or STANDARD_LIBRARY.search(filename) else "user"
 
@@ -57,7 +57,7 @@ def in_torch(filename: str, folder: str) -> bool:
 
 
 def is_python(frame: Frame) -> bool:
-    return _kind(frame[0]) != "native"
+    return frame[1] > 0 and _kind(frame[0]) != "native"
 
 
 class Sites:

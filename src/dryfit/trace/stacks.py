@@ -8,6 +8,8 @@ from dryfit.trace.sites import in_torch, is_python
 
 OPERATOR = re.compile(r"at::_ops::(?!empty|new_empty|resize)(\w+)::(?:call|redispatch)")
 
+OVERLOAD = re.compile(r"_(?=[A-Z])")  # mul_Tensor
+
 
 class Stacks:
     """Equal stacks become one tuple."""
@@ -38,7 +40,7 @@ class Stacks:
         tag = self._tags.get(id(stack))
         if tag is None:
             operator = next(filter(None, (OPERATOR.match(name) for _, _, name in stack)), None)
-            name = f"aten.{operator[1]}" if operator else ""
+            name = "aten." + OVERLOAD.sub(".", operator[1]) if operator else ""
             tag = self._tags[id(stack)] = Tag(name, (), "", "", _phase(stack), tuple(filter(is_python, stack)))
         return tag
 

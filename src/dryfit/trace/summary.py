@@ -51,6 +51,11 @@ def summarize(trace: Trace) -> dict[str, Any]:
     }
 
 
+def peak_moment(trace: Trace) -> int:
+    """The event after which most is allocated."""
+    return _peaks(trace)[1].moment
+
+
 def _peaks(trace: Trace) -> tuple[dict[str, Any], Peak, Peak]:
     requested = allocated = active = reserved = pageable = pinned = 0
     top_requested = top_allocated = top_active = top_reserved = top_pinned = flushes = failures = shortfall = 0
@@ -61,7 +66,7 @@ def _peaks(trace: Trace) -> tuple[dict[str, Any], Peak, Peak]:
             active += subject.size
             if subject.role != "workspace":
                 requested += subject.nbytes
-            if allocated > top_allocated or index < trace.start:
+            if allocated > top_allocated:
                 top_allocated, moment = allocated, index
             if active > top_active:
                 top_active = active

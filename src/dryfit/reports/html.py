@@ -1,0 +1,93 @@
+"""Writes the one-file page."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from dryfit.allocator import parse_alloc_conf
+from dryfit.errors import InputError
+from dryfit.reports import verdict
+from dryfit.reports.page_data import Names, pack_timeline
+from dryfit.reports.replay import replay
+from dryfit.reports.results import Run
+from dryfit.reports.sources import assemble, open_sources, refusing_damage
+from dryfit.trace.files import write_atomically
+
+TIMELINE_BUDGET = 11_000_000  # characters; with the names and scripts, the page stays under 15 MB
+STYLES = ("vendor/uPlot.min.css", "page.css")
+SCRIPTS = ("vendor/uPlot.iife.min.js", "common.js", "timeline.js", "charts.js", "alive.js", "page.js")
+
+
+def write_page(path: Path, page: Path) -> Run:
+    """Explain the run or snapshot at `path` in the file `page`, and return its result."""
+    _refuse_overwriting(page)
+    names, sources, timelines = Names(), [], []
+    for source in open_sources(path):
+        with refusing_damage(source.file):
+            timelines.append(pack_timeline(source.trace, names))
+            caching = source.trace.caching
+        sources.append(source)
+    run = assemble(path, sources[0].metadata, [source.rank for source in sources])
+    worst = [rank.rank for rank in run.ranks].index(run.worst_rank)
+
+    expandable = None
+    if caching and not parse_alloc_conf(run.worst.alloc_conf).expandable:
+        again = replay(sources[worst].file, f"{run.worst.alloc_conf},{verdict.EXPANDABLE}".lstrip(","))
+        expandable = next(rank.peak_reserved_bytes for rank in again.ranks if rank.rank == run.worst_rank)
+
+    kept = _within_budget(timelines, worst)
+    content = {
+        "run": run.model_dump(mode="json", exclude={"job": True, "ranks": {"__all__": {"work", "largest"}}}),
+        "title": _title(run),
+        "headline": verdict.headline(run),
+        "scope": verdict.scope(run),
+        "cause": verdict.largest_cause(run.worst),
+        "warnings": verdict.warnings(run.worst),
+        "worst": worst,
+        "expandable_reserved_bytes": expandable,
+        "names": list(names.numbers),
+        "timeline_of_rank": [kept.get(timeline) for timeline in timelines],
+        "timelines": list(kept),
+    }
+    with write_atomically(page, "Choose another --html file.") as file:
+        file.write(_render(content).encode())
+    return run
+
+
+def _refuse_overwriting(page: Path) -> None:
+    """`--html run/rank_0/memory.pickle` is a slip that would cost a run."""
+    if page.is_dir():
+        raise InputError(f"--html needs a file name, and {page} is a folder. Try {page / 'report.html'}.")
+    if page.is_file() and page.suffix.lower() not in (".html", ".htm") and page.stat().st_size:
+        raise InputError(f"--html would overwrite {page}, which is not an .html file. Choose another name.")
+
+
+def _within_budget(timelines: list[str], worst: int) -> dict[str, int]:
+    """Distinct timelines by number, the worst rank's first."""
+    kept = {timelines[worst]: 0}
+    for timeline in timelines:
+        if timeline not in kept and sum(map(len, kept)) + len(timeline) <= TIMELINE_BUDGET:
+            kept[timeline] = len(kept)
+    return kept
+
+
+def _title(run: Run) -> str:
+    job = run.job or {}
+    model = job.get("model") or {}
+    subject = model.get("config_path") or model.get("target") or job.get("script") or job.get("module") or run.path
+    return Path(str(subject)).name or str(subject)
+
+
+def _render(content: dict[str, Any]) -> str:
+    web = files("dryfit.reports") / "web"
+
+    def read(*names: str) -> str:
+        return "\n".join((web / name).read_text(encoding="utf-8") for name in names)
+
+    # With no `<` in it, no name can end the script element. The page itself sets names only as text nodes.
+    data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    return Template(read("page.html")).substitute(
+        data=data, styles=read(*STYLES), scripts=read(*SCRIPTS), licence=read("vendor/uPlot.LICENSE")
+    )

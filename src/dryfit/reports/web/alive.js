@@ -1,0 +1,75 @@
+// What is alive at one moment, grouped, with each group's tensors one click away.
+
+const GROUPS_AT_FIRST = 12;
+const TENSORS_LISTED = 40;
+
+function groupBy(alive, keyOf) {
+  const groups = new Map();
+  for (const entry of alive) {
+    const key = keyOf(entry.kind);
+    if (!groups.has(key)) groups.set(key, { key, kind: entry.kind, entries: [], size: 0, count: 0 });
+    const group = groups.get(key);
+    group.entries.push(entry);
+    group.size += entry.kind.size * entry.count;
+    group.count += entry.count;
+  }
+  return [...groups.values()].sort((a, b) => b.size - a.size);
+}
+
+// view: { grouping, fold, filter, limit }
+function showAlive(alive, view) {
+  const module = (kind) => (view.fold ? kind.folded : kind.module);
+  const keyOf = {
+    module: (kind) => module(kind) || "(outside any module)",
+    operator: (kind) => kind.op || "(no operator recorded)",
+    line: (kind) => `${kind.site}\n${kind.detail}`,
+    role: (kind) => roleName(kind.role),
+  }[view.grouping];
+  const wanted = view.filter.trim().toLowerCase();
+  const matches = ({ kind }) =>
+    [kind.module, kind.folded, kind.op, kind.site, kind.detail, roleName(kind.role)].some((text) => text.toLowerCase().includes(wanted));
+  const total = alive.reduce((sum, { kind, count }) => sum + kind.size * count, 0);
+  const groups = groupBy(alive.filter(matches), keyOf);
+
+  const rows = groups.slice(0, view.limit).map((group) => groupRow(group, total, groups[0].size, module));
+  const rest = groups.slice(view.limit);
+  if (rest.length) {
+    const onclick = () => showAlive(alive, { ...view, limit: view.limit * 5 });
+    rows.push(el("button", { onclick }, `Show more (${rest.length} left, ${bytes(rest.reduce((sum, { size }) => sum + size, 0))})`));
+  }
+  if (!rows.length) rows.push(el("p", { className: "muted" }, wanted ? "Nothing alive matches the filter." : "Nothing is alive here."));
+  byId("alive").replaceChildren(...rows);
+  byId("alive").querySelector("details")?.showTensors();
+}
+
+function groupRow(group, total, largest, module) {
+  const byRole = new Map(groupBy(group.entries, (kind) => kind.role).map(({ key, size }) => [key, size]));
+  const parts = inStackingOrder(byRole.keys()).map((role) => [roleName(role), roleColor(role), byRole.get(role)]);
+  const [name, detail] = group.key.split(/\n(.*)/s);
+  const row = el("details", {}, el("summary", { className: "row" },
+    span("code", name, detail ? span("muted", ` ${detail}`) : null),
+    span("number", bytes(group.size)),
+    span("number muted", `${((100 * group.size) / total).toFixed(1)}%`),
+    stackedBar(parts, largest),
+    span("number muted", counted(group.count, "tensor"))));
+  const fill = () => row.children.length > 1 || row.append(tensorTable(group, module));
+  row.ontoggle = fill;
+  row.showTensors = () => {
+    fill();
+    row.open = true;
+  };
+  return row;
+}
+
+function tensorTable(group, module) {
+  const tensor = (kind) => (kind.dtype ? `${kind.dtype}[${kind.shape.join(", ")}]` : bytes(kind.size));
+  const role = (kind) => roleName(kind.role) + (kind.pinned ? ", pinned" : "");
+  const equal = groupBy(group.entries, (kind) => JSON.stringify([tensor(kind), role(kind), kind.op, module(kind), kind.site]));
+  const rows = equal.slice(0, TENSORS_LISTED).map(({ kind, size, count }) => [
+    bytes(size), `${count} \u00d7`, tensor(kind), legendEntry(role(kind), roleColor(kind.role)), kind.op, module(kind),
+    el("span", { title: kind.detail }, kind.site),
+  ]);
+  const rest = equal.slice(TENSORS_LISTED);
+  if (rest.length) rows.push([bytes(rest.reduce((sum, { size }) => sum + size, 0)), "", `${rest.length} smaller kinds`, "", "", "", ""]);
+  return table([["Size", "number"], ["Count", "number"], ["Tensor", "code"], ["Role", "keep"], ["Operator", "code"], ["Module", "code"], ["Line", "code"]], rows);
+}

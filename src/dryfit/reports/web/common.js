@@ -1,0 +1,63 @@
+// Formatting and DOM helpers. Every name from a run reaches the page through el(), as a text node.
+
+const DATA = JSON.parse(document.getElementById("data").textContent);
+
+// In stacking order: what lives longest lies lowest.
+const ROLE_COLORS = new Map([
+  ["parameter", "#3f6fb5"], ["buffer", "#7d8fb3"], ["optimizer", "#8a63b8"], ["workspace", "#8c7b6b"],
+  ["gradient", "#2f9e8f"], ["gathered_parameter", "#86b6ea"], ["communication", "#d77fb0"], ["input", "#8fb94f"],
+  ["activation", "#ee9b3a"], ["temporary", "#d9604c"], ["other", "#8f98a5"], ["unknown", "#5f86b8"],
+]);
+const PHASE_COLORS = new Map([["forward", "#ee9b3a"], ["backward", "#2f9e8f"], ["optimizer", "#8a63b8"]]);
+
+const byId = (id) => document.getElementById(id);
+const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const roleColor = (role) => ROLE_COLORS.get(role) ?? ROLE_COLORS.get("other");
+const roleName = (role) => (role === "unknown" ? "allocated" : role.replaceAll("_", " "));
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+function inStackingOrder(roles) {
+  const order = [...ROLE_COLORS.keys()];
+  return [...new Set(roles)].sort((a, b) => order.indexOf(a) - order.indexOf(b));
+}
+
+function unitOf(size) {
+  return [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10]].find(([, unit]) => Math.abs(size) >= unit) ?? ["B", 1];
+}
+
+function bytes(size) {
+  const [name, unit] = unitOf(size);
+  return `${(size / unit).toFixed(unit === 1 ? 0 : 2)} ${name}`;
+}
+
+function el(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.filter((child) => child != null));
+  return node;
+}
+
+const span = (className, ...children) => el("span", { className }, ...children);
+
+function legendEntry(name, color, size, rule = false) {
+  const swatch = el("i", { className: rule ? "swatch rule" : "swatch", style: `background:${color}` });
+  return span("", swatch, name, size == null ? null : el("b", {}, bytes(size)));
+}
+
+// parts: [name, color, bytes]
+function stackedBar(parts, whole) {
+  const pieces = parts.map(([name, color, size]) =>
+    el("span", { title: `${name}: ${bytes(size)}`, style: `width:${(100 * size) / whole}%;background:${color}` }));
+  return el("span", { className: "stack" }, ...pieces);
+}
+
+// columns: [title, class name]
+function table(columns, rows) {
+  const titles = columns.map(([title, style]) => el("th", { className: style === "number" ? style : "" }, title));
+  const cells = (row) => row.map((cell, index) => el("td", { className: columns[index][1] ?? "" }, cell));
+  return el("table", {}, el("tr", {}, ...titles), ...rows.map((row) => el("tr", {}, ...cells(row))));
+}
+
+function choices(container, options, current, choose) {
+  container.replaceChildren(...options.map(([label, value]) =>
+    el("button", { ariaPressed: String(value === current), onclick: () => choose(value) }, label)));
+}
