@@ -37,7 +37,7 @@ def run_job(
     """Simulate the job's ranks, and replace the run in its output folder once all have finished."""
     out = Path(job.dry_run.snapshot.path) if job.dry_run.snapshot.enabled else None
     if out is not None:
-        _check_writable(out)
+        check_writable(out)
     with tempfile.TemporaryDirectory(prefix="dryfit-") as scratch:
         staging = Path(scratch) / "run"
         staging.mkdir()
@@ -49,7 +49,7 @@ def run_job(
     return load(out)
 
 
-def _check_writable(out: Path) -> None:
+def check_writable(out: Path) -> None:
     """Fail before the simulation and not after it."""
     existing = next(path for path in (out, *out.parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):

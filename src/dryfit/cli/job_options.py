@@ -1,5 +1,6 @@
 """The command line that ``run``, ``plan`` and ``measure`` share: options, overrides, then a job or a script."""
 
+import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -55,11 +56,15 @@ class JobWords:
 
     def source(self, options: dict[str, str | None]) -> "JobSource":
         """The job that these words and the values of ``job_options`` describe."""
-        from dryfit.job.source import OPTION_KEYS, JobSource
+        from dryfit.job import JobSource
 
         if not (self.job_file or self.script or options.get("module") or options.get("model") or self.overrides):
             raise InputError("Name a script, a job file, -m MODULE or --model. See --help.")
-        source = JobSource.from_file(self.job_file) if self.job_file else JobSource()
+        return self.applied_to(JobSource.from_file(self.job_file) if self.job_file else JobSource(), options)
+
+    def applied_to(self, source: "JobSource", options: dict[str, str | None]) -> "JobSource":
+        from dryfit.job.source import OPTION_KEYS
+
         if self.script or options.get("module"):
             source = source.updated({"script": self.script, "module": options.get("module"), "args": self.script_args})
         for name, key in {"model": "model.config_path", **OPTION_KEYS}.items():
@@ -70,15 +75,23 @@ class JobWords:
             source = source.updated({key: _parsed(key, text)}, "command line")
         return source
 
-    def repeated(self, command: str, options: dict[str, str | None], *more: str) -> str:
-        """A command line for the same job, with ``more`` as further options."""
-        given = {name: text for name, text in options.items() if text is not None}
-        module = given.pop("module", None)
-        words = ["dryfit", command, *filter(None, [self.job_file])]
+    def repeated(self, command: str, options: dict[str, str | None], overrides: dict[str, Any]) -> str:
+        """The command line that gives ``command`` the same job, with further overrides."""
+        from dryfit.job.source import OPTION_KEYS
+
+        given = {name: text for name, text in options.items() if text and OPTION_KEYS.get(name) not in overrides}
+        module, added = given.pop("module", None), dict(overrides)
+        subject = ["-m", module] if module else [self.script] if self.script else []
+        if subject:
+            subject += added.pop("args", self.script_args)
+        words = ["dryfit", *command.split(), *filter(None, [self.job_file])]
         words += [word for name, text in given.items() for word in (_flag(name), text)]
-        replaced = {word.partition("=")[0] for word in more}
-        words += [*(f"--{key}={text}" for key, text in self.overrides if f"--{key}" not in replaced), *more]
-        return shlex.join([*words, *(["-m", module] if module else filter(None, [self.script])), *self.script_args])
+        words += [f"--{key}={text}" for key, text in self.overrides if key not in added]
+        return shlex.join([*words, *as_options(added), *subject])
+
+
+def as_options(overrides: dict[str, Any]) -> list[str]:
+    return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in overrides.items()]
 
 
 def _flag(name: str) -> str:

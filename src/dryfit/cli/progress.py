@@ -50,3 +50,23 @@ def rank_progress(title: str) -> Iterator[Callable[[int, str], None]]:
             status.update(Text(f"{title}  {line}", no_wrap=True, overflow="ellipsis"))
 
         yield show
+
+
+@contextmanager
+def search_progress() -> Iterator[Callable[[int, int, int], None]]:
+    """Yields ``on_progress(finished, started, fitting)``: a bar on a terminal, plain lines in a log."""
+    if not sys.stderr.isatty():
+        yield lambda finished, started, fitting: print(
+            f"Simulated {finished} of {started} candidates; {fitting} fit", file=sys.stderr, flush=True
+        )
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = (SpinnerColumn(), "Simulating candidates", BarColumn(), MofNCompleteColumn(), "{task.description}")
+    with Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda finished, started, fitting: bar.update(
+            task, completed=finished, total=started, description=f"{fitting} fit"
+        )

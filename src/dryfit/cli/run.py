@@ -1,6 +1,10 @@
 """``dryfit run``: simulate a script or a job."""
 
 import json
+import os
+import re
+from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import click
@@ -55,8 +59,6 @@ def _is_simulating_worker(job: "Job") -> bool:
     torchrun kills the other workers when one exits with a status, so workers that each saved their own rank
     would leave half a run whenever a job does not fit.
     """
-    import os
-
     from dryfit.job.source import torchrun_rank
 
     worker = torchrun_rank()
@@ -67,7 +69,17 @@ def _is_simulating_worker(job: "Job") -> bool:
 
 
 def _plan_command(job: "Job", words: JobWords, options: dict[str, str | None]) -> str:
-    kept = {name: text for name, text in options.items() if name not in ("out", "ranks", "oom")}
-    if job.model is not None:
-        return words.repeated("plan", kept)
-    return words.repeated("plan", kept, "--vary=--YOUR-BATCH-OPTION")
+    """``dryfit plan`` for the same job, less the overrides that would pin what it has to vary."""
+    from dryfit.planner.space import KEPT_AS_GIVEN, KEYS, value_in
+
+    options = {name: text for name, text in options.items() if name not in ("out", "ranks", "oom")}
+    if job.model is None:
+        numbers = (flag for flag, value in pairwise(" ".join(job.args).replace("=", " ").split()) if value.isdecimal())
+        flag = next((flag for flag in numbers if re.search(r"batch|\bm?bs\b", flag)), "--YOUR-BATCH-OPTION")
+        return words.repeated(f"plan --vary={flag}", options, {})
+    free = replace(words, overrides=[(key, text) for key, text in words.overrides if key not in KEYS.values()])
+    free_options = options | {"alloc_conf": None}
+    source, kept = free.source(free_options), {key: value_in(job, key) for key in KEPT_AS_GIVEN}
+    if not source.updated(kept).is_valid():
+        return words.repeated("plan", options, {})
+    return free.repeated("plan", free_options, source.needed(kept, KEPT_AS_GIVEN))

@@ -1,6 +1,7 @@
 """Checks a job against its model: overrides that the model lacks, and heads, experts or layers that do not divide."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,11 @@ def check_model(job: Job) -> None:
         )
     _check_overrides(config, job.model.overrides)
     check_shape(job, shape_of(config, job.model.overrides))
+    source = architecture(model_type)
+    names = {*source.defaults, *config}
+    is_dense = source.words and not any(re.search("expert|moe|_config$", name) for name in names)
+    if is_dense and job.accelerator.ep_size > 1:
+        raise KeyProblem("accelerator.ep_size", f"a {model_type} model has no experts to spread. Use 1.")
 
 
 def _check_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:

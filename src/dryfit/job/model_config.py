@@ -76,8 +76,11 @@ def shape_of(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> ModelSh
         inner = overrides.get("text_config")
         return shape_of(config["text_config"], {**overrides, **(inner if isinstance(inner, dict) else {})})
     known = architecture(str(config.get("model_type")))
-    values = dict(known.defaults)
-    values |= {known.aliases.get(name, name): value for name, value in [*config.items(), *overrides.items()]}
+    values = {
+        known.aliases.get(name, name): value
+        for layer in (known.defaults, config, overrides)
+        for name, value in layer.items()
+    }
 
     def size(*names: str) -> int:
         found = (values.get(known.aliases.get(name, name)) for name in names)

@@ -28,6 +28,7 @@ from dryfit.job.values import (
     GroupSize,
     Index,
     Names,
+    Probability,
     Ranks,
     Rate,
     Seed,
@@ -124,8 +125,8 @@ class Lora(Section):
         return super()._tidy({peft_names.get(name, name): value for name, value in data.items()})
 
     r: Count = key(16, "The adapters' rank.")
-    alpha: Rate | None = key(None, "The adapters' scale. Default: twice r.")
-    dropout: Annotated[Amount, Field(lt=1)] = key(0.0, "Dropout on the adapters' input.")
+    alpha: Rate | None = key(None, "The adapters' scale. Default: r.")
+    dropout: Probability = key(0.0, "Dropout on the adapters' input.")
     target_modules: Names | None = key(None, "Modules to adapt. Default: peft's choice for the architecture.")
 
 

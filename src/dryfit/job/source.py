@@ -1,7 +1,8 @@
 """A job as the user wrote it: the file, the overrides on top, and where each key came from."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -38,7 +39,7 @@ _TRAINER_SECTIONS = (
     "optimizer",
 )
 # A bare value where a section belongs stands for that section's main key.
-_MAIN_KEYS = {"model": "config_path", "activation_checkpoint": "mode", "optimizer": "name", "moe_routing": "mode"}
+MAIN_KEYS = {"model": "config_path", "activation_checkpoint": "mode", "optimizer": "name", "moe_routing": "mode"}
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _SHOWN_PROBLEMS = 8
 
@@ -117,6 +118,22 @@ class JobSource:
         except KeyProblem as problem:
             raise self.located(problem) from None
 
+    def is_valid(self) -> bool:
+        try:
+            self.build()
+        except InputError:
+            return False
+        return True
+
+    def needed(self, overrides: Mapping[str, Any], optional: Iterable[str]) -> dict[str, Any]:
+        """The overrides, less those of the optional keys that the job comes out the same without."""
+        kept, job = dict(overrides), self.updated(overrides).build()
+        for key in optional:
+            fewer = {name: value for name, value in kept.items() if name != key}
+            with suppress(InputError):
+                kept = fewer if self.updated(fewer).build().model_dump() == job.model_dump() else kept
+        return kept
+
     def located(self, *problems: KeyProblem) -> InputError:
         lines = [": ".join(filter(None, (self._label(problem), str(problem)))) for problem in problems]
         more = [f"... and {len(lines) - _SHOWN_PROBLEMS} more."] if len(lines) > _SHOWN_PROBLEMS else []
@@ -191,13 +208,13 @@ def _leaves(mapping: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]
 
 
 def _as_section(key: str, value: Any) -> Any:
-    return {_MAIN_KEYS[key]: value} if key in _MAIN_KEYS and isinstance(value, (str, bool)) else value
+    return {MAIN_KEYS[key]: value} if key in MAIN_KEYS and isinstance(value, (str, bool)) else value
 
 
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key, copying the mappings on the way because sources and YAML aliases share them."""
     value = _as_section(key, value)
-    if key in _MAIN_KEYS and isinstance(value, dict) and isinstance(data.get(key), dict):
+    if key in MAIN_KEYS and isinstance(value, dict) and isinstance(data.get(key), dict):
         value = data[key] | value
     *sections, name = key.split(".")
     if len(sections) > MAX_DEPTH:

@@ -30,7 +30,7 @@ def read_number(text: str) -> int | float | None:
 
 
 def _number(value: Any, wanted: str = "a number") -> int | float:
-    number = read_number(value) if isinstance(value, str) else value
+    number: Any = read_number(value) if isinstance(value, str) else value
     if hasattr(number, "__index__") and not isinstance(number, bool):
         return int(number)
     if not isinstance(number, float) or math.isnan(number):
@@ -52,7 +52,7 @@ def _flag(value: Any) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
-def _bytes(value: Any) -> int:
+def read_bytes(value: Any) -> int:
     match = re.fullmatch(r"([\d._]+(?:e\+?\d+)?)\s*([a-z]*)", str(value).strip().lower())
     number = read_number(match[1]) if match else None
     if not match or number is None or match[2] not in _UNITS or not math.isfinite(number):
@@ -118,6 +118,7 @@ Index = Annotated[int, Field(ge=0, le=MAX_COUNT), BeforeValidator(_whole)]
 Seed = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 GroupSize = Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE), BeforeValidator(_whole)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Probability = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Flag = Annotated[bool, BeforeValidator(_flag)]
 Names = Annotated[
@@ -125,7 +126,7 @@ Names = Annotated[
     BeforeValidator(_names),
     WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
 ]
-Bytes = Annotated[int, Field(le=2**60), BeforeValidator(_bytes), WithJsonSchema({"type": ["integer", "string"]})]
+Bytes = Annotated[int, Field(le=2**60), BeforeValidator(read_bytes), WithJsonSchema({"type": ["integer", "string"]})]
 Capability = Annotated[
     tuple[int, int], BeforeValidator(_capability), WithJsonSchema({"type": ["string", "number", "array"]})
 ]

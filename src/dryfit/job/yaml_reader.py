@@ -70,7 +70,7 @@ class _Reader:
         return found
 
     def _error(self, event: Any, message: str) -> InputError:
-        return InputError(f"{self.name}:{event.start_mark.line + 1}: {message}")
+        return InputError(f"{self.name}:{_line(event)}: {message}")
 
     def _spend(self, event: Any, values: int, depth: int) -> None:
         self.count += values
@@ -117,7 +117,7 @@ class _Reader:
             if key in own:
                 dotted = ".".join(map(str, where))
                 raise self._error(event, f"{dotted}: duplicate key, first on line {self.lines[where]}. Merge the two.")
-            self.lines[where] = event.start_mark.line + 1
+            self.lines[where] = _line(event)
             value = self._value(next(self.events), where)
             if key != "<<":
                 own[key] = value
@@ -127,6 +127,10 @@ class _Reader:
                     raise self._error(event, "<< merges mappings only.")
                 inherited = base | inherited
         return inherited | own
+
+
+def _line(event: Any) -> int:
+    return event.start_mark.line + 1
 
 
 def _scalar(event: Any, verbatim: bool) -> Any:

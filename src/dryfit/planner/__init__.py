@@ -1,0 +1,1 @@
+"""Searches for configurations that fit. Estimates only choose what to simulate; results are simulations."""

@@ -1,0 +1,1 @@
+from job.conftest import cli, folder  # noqa: F401
