@@ -62,7 +62,7 @@ class WholeOptimizer:
             self._experts = [(stack, stack.detach().unbind()) for stack in matrices if stack.ndim == 3]
             flat = [matrix for matrix in matrices if matrix.ndim == 2] + [m for _, ms in self._experts for m in ms]
             muon = torch.optim.Muon(flat, **rates, adjust_lr_fn="match_rms_adamw")
-            self._parts = [muon, torch.optim.AdamW(weights.values(), **rates)]
+            self._parts = [muon, torch.optim.AdamW([{"params": weights.values()}], **rates)]
         else:
             kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "adafactor": torch.optim.Adafactor}
             self._parts = [kind[settings.name](weights.values(), **rates)]

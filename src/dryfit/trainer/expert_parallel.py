@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dryfit.job.problems import KeyProblem, divisors, listed
+from dryfit.job.problems import KeyProblem
 from dryfit.trainer import collectives
 from dryfit.trainer.anatomy import Anatomy, is_experts
 from dryfit.trainer.world import Axis, World
@@ -27,6 +27,10 @@ def _is_table(module: nn.Module) -> bool:
     return hasattr(module, "use_expert_group")
 
 
+def count_experts(anatomy: Anatomy) -> int:
+    return next((module.num_experts for module in anatomy.model.modules() if is_experts(module)), 0)
+
+
 def check_model(anatomy: Anatomy, ep: Axis) -> None:
     """Judges the whole model, so that every pipeline stage gives the same answer."""
     if ep.size == 1:
@@ -37,10 +41,6 @@ def check_model(anatomy: Anatomy, ep: Axis) -> None:
         raise KeyProblem(KEY, f"{anatomy.name} has no stacked experts that take routed tokens. Use 1.")
     if any(is_experts(getattr(module, "base_layer", None) or module) != is_experts(module) for module in modules):
         raise KeyProblem(KEY, "LoRA adapters on the experts cannot be split. Leave them out of target_modules.")
-    for count in {module.num_experts for module in experts}:
-        if count % ep.size:
-            choices = listed(divisors(count))
-            raise KeyProblem(KEY, f"{ep.size} does not divide the model's {count} experts. Use one of {choices}.")
 
 
 def split_experts(anatomy: Anatomy, world: World, by_sequence: bool) -> list[nn.Module]:
@@ -52,7 +52,7 @@ def split_experts(anatomy: Anatomy, world: World, by_sequence: bool) -> list[nn.
     for module in anatomy.model.modules():
         if not list(module.parameters(recurse=False)):
             continue
-        is_apart = world.experts != world.dense and (_takes_routing(module) or _is_table(module))
+        is_apart = world.ep.size * world.tp.size > 1 and (_takes_routing(module) or _is_table(module))
         if is_apart:
             apart.append(module)
             _place(anatomy, module, world, by_sequence)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dryfit.job import Job
+from dryfit.job.model_checks import check_shape
+from dryfit.job.model_config import ModelShape, shape_of
 from dryfit.job.problems import KeyProblem
 from dryfit.trainer import context_parallel, data_parallel, expert_parallel, pipeline, tensor_parallel, weights
 from dryfit.trainer.anatomy import Anatomy
@@ -103,6 +106,8 @@ class Trainer:
 def _check_model(anatomy: Anatomy, job: Job, world: World) -> None:
     if anatomy.vocab_size is None:
         raise KeyProblem("model._target_", f"{anatomy.name} has no torch.nn.Embedding for its tokens.")
+    shape = ModelShape() if anatomy.config is None else shape_of(anatomy.config.to_dict(), {})
+    check_shape(job, replace(shape, layers=len(anatomy.all_layers), experts=expert_parallel.count_experts(anatomy)))
     if world.cp.size > 1:
         context_parallel.check_model(anatomy)
     expert_parallel.check_model(anatomy, world.ep)
@@ -115,7 +120,7 @@ def _parallelize(stage: Stage, boundary: Boundary | None, job: Job, world: World
     if world.pp.size > 1:
         pipeline.keep_own_layers(stage, boundary, job, world.device)
     if world.tp.size > 1:
-        plan = tensor_parallel.read_plan(anatomy, world.tp)
+        plan = tensor_parallel.read_plan(anatomy)
         tensor_parallel.split_layers(anatomy, plan, world.tp, by_sequence)
         if stage.is_first:
             tensor_parallel.split_embedding(anatomy, world.tp)

@@ -127,8 +127,11 @@ def _add_lora(model: nn.Module, lora: Lora) -> None:
             if not any(path.endswith(f".{target}") for path in paths):
                 hint = did_you_mean(target, linears) or f" Its linear layers are {', '.join(sorted(linears))}."
                 raise KeyProblem("model.lora.target_modules", f"the model has no module {target}.{hint}")
+    adapters = peft.LoraConfig(
+        r=lora.r, lora_alpha=lora.alpha or lora.r, lora_dropout=lora.dropout, target_modules=targets
+    )
     try:
-        peft.inject_adapter_in_model(peft.LoraConfig(r=lora.r, lora_alpha=lora.r, target_modules=targets), model)
+        peft.inject_adapter_in_model(adapters, model)
     except ValueError as error:
         raise KeyProblem("model.lora.target_modules", f"peft refuses them: {first_line(error)}.") from None
     # As get_peft_model does: adapters train in float32 over a half-precision model.

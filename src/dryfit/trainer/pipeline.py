@@ -32,11 +32,9 @@ def stage_count(job: Job) -> int:
 
 def layer_counts(layers: int, stages: int, given: list[int] | None) -> list[int]:
     if given is not None:
-        if sum(given) != layers or 0 in given:
-            raise KeyProblem("accelerator.pp_layers", f"must add up to the model's {layers} layers, none with 0.")
+        if 0 in given:
+            raise KeyProblem("accelerator.pp_layers", "has a stage without layers. Give each at least one.")
         return given
-    if layers < stages:
-        raise KeyProblem(KEY, f"the model's {layers} layers cannot fill {stages} stages. Use fewer.")
     # The ends also hold the embedding and the head, so they are the last to get a spare layer.
     order = [*range(1, stages - 1), 0, stages - 1]
     return [layers // stages + (order.index(stage) < layers % stages) for stage in range(stages)]

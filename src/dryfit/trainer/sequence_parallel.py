@@ -23,10 +23,7 @@ _TOKENWISE = re.compile(r"Norm|Dropout|Activation|MLP|Linear|Identity|LU$|Router
 def split_sequence(anatomy: Anatomy, boundary: Boundary | None, plan: dict[str, str], tp: Axis) -> None:
     if boundary is None or not boundary.is_chain:
         raise KeyProblem(KEY, f"{anatomy.name}'s layers take more than the hidden states of the one before. Use false.")
-    styles = {
-        anatomy.model.get_submodule(path.rpartition(".")[0]).__getattr__(path.rpartition(".")[2]): style
-        for path, style in plan.items()
-    }
+    styles = {module: plan[path] for path, module in anatomy.model.named_modules() if path in plan}
     for layer in anatomy.layers.values():
         for block in layer.children():
             _visit(block, styles, tp)

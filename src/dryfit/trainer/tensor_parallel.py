@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dryfit.job.problems import KeyProblem, divisors, listed
+from dryfit.job.problems import KeyProblem
 from dryfit.trainer import collectives
 from dryfit.trainer.anatomy import Anatomy, change_input, change_output, is_experts
 from dryfit.trainer.notes import note
@@ -28,7 +28,7 @@ def token_dim(x: Tensor) -> int:
     return 0 if x.ndim == 2 else 1
 
 
-def read_plan(anatomy: Anatomy, tp: Axis) -> dict[str, str]:
+def read_plan(anatomy: Anatomy) -> dict[str, str]:
     """The style of each planned module or parameter in this stage's layers, by path."""
     patterns = {
         pattern: style
@@ -41,8 +41,6 @@ def read_plan(anatomy: Anatomy, tp: Axis) -> dict[str, str]:
             f"{anatomy.name} has no tensor-parallel plan. Use 1, or give the model one: a `_tp_plan` attribute, "
             "or model.overrides.base_model_tp_plan.",
         )
-    if any(style == "colwise" and re.search(r"\.(q|q_b|k)_proj$", pattern) for pattern, style in patterns.items()):
-        _check_heads(anatomy, tp)
     plan = {}
     for index, layer in anatomy.layers.items():
         prefix = f"{anatomy.layers_path}.{index}"
@@ -53,14 +51,6 @@ def read_plan(anatomy: Anatomy, tp: Axis) -> dict[str, str]:
     for style in sorted(set(unknown.values())):
         note(f"Blocks whose tensor-parallel plan uses {style} are left whole on every rank.")
     return {path: style for path, style in plan.items() if path.rpartition(".")[0] not in unknown}
-
-
-def _check_heads(anatomy: Anatomy, tp: Axis) -> None:
-    for name in ("num_attention_heads", "num_key_value_heads"):
-        heads = getattr(anatomy.config, name, None)
-        if isinstance(heads, int) and heads % tp.size:
-            choices = listed(divisors(heads))
-            raise KeyProblem(KEY, f"{tp.size} does not divide the model's {name}, {heads}. Use one of {choices}.")
 
 
 def split_layers(anatomy: Anatomy, plan: dict[str, str], tp: Axis, by_sequence: bool) -> None:

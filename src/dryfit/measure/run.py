@@ -1,0 +1,146 @@
+"""One rank of a measured run, and the saving of all ranks' recordings."""
+
+import logging
+import os
+import platform
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from dryfit.errors import InputError
+from dryfit.job import Job
+from dryfit.measure.cpu import CpuRecording
+from dryfit.measure.cuda import CudaRecording
+from dryfit.trace import publish_run, write_snapshot
+from dryfit.trainer import notes, train
+from dryfit.trainer.loop import Trainer
+from dryfit.trainer.shards import local
+from dryfit.trainer.targets import import_first
+from dryfit.trainer.world import joined
+
+Snapshot = dict[str, Any]
+
+
+def measure(job: Job, on_step: Callable[[int, float], None] | None = None) -> bool:
+    """Train, and save the ranks in ``dry_run.ranks``. True in the one process that saved them.
+
+    ``on_step`` gets each step's number and loss, in rank 0.
+    """
+    kind = job.dry_run.target_device
+    _check_device(kind)
+    import_first(job)
+    with joined(kind) as device:
+        rank, wanted = dist.get_rank(), job.first_ranks()
+        snapshot, losses = record(job, device, rank in wanted)
+        if snapshot is not None and snapshot["summary"]["ended"] == "oom":
+            # The other ranks wait in a collective until torchrun ends them.
+            _save(job, {rank: snapshot})
+            raise RanOutOfMemory
+        dist.all_reduce(losses)
+        for step, loss in enumerate(losses.tolist() if rank == 0 and on_step else (), 1):
+            assert on_step is not None
+            on_step(step, loss / job.topology.tp)
+        snapshots: list[Any] | None = [None] * dist.get_world_size() if rank == 0 else None
+        dist.gather_object(snapshot, snapshots, group=dist.new_group(backend="gloo"))
+    if snapshots is not None:
+        _save(job, {rank: snapshots[rank] for rank in wanted})
+    return snapshots is not None
+
+
+class RanOutOfMemory(Exception):
+    """This rank's recording has been saved, up to the request that failed."""
+
+
+def record(job: Job, device: torch.device, wanted: bool = True) -> tuple[Snapshot | None, torch.Tensor]:
+    """This rank's snapshot, and its part of each step's loss."""
+    settings = job.dry_run.snapshot
+    depth = settings.stack_depth if settings.capture_stacks else 0
+    # Any GPU may be the one that runs out of memory, and its history costs little. The profiler costs much.
+    recording = CudaRecording(depth) if device.type == "cuda" else CpuRecording(depth) if wanted else None
+    summary: dict[str, Any] = {"steps": 0, "ended": "steps"}
+    losses: list[float] = []
+
+    def on_step(trainer: Trainer, loss: torch.Tensor) -> None:
+        losses.append(loss.item())
+        summary["steps"] += 1
+        if summary["steps"] == job.dry_run.steps and recording is not None:
+            recording.last_step_done()
+            summary.update(_lasting_bytes(trainer))
+
+    if recording is None:
+        train(job, device.type, on_step)
+        return None, torch.tensor(losses, device=device)
+    with _collected_notes() as collected:
+        try:
+            with recording.running():
+                train(job, device.type, on_step)
+        except torch.OutOfMemoryError:
+            summary["ended"], wanted = "oom", True
+    summary["assumptions"] = [{"where": "trainer", "what": what, "count": count} for what, count in collected.items()]
+    snapshot = recording.snapshot(_metadata(job), summary) if wanted else None
+    return snapshot, torch.tensor(losses, device=device if summary["ended"] == "steps" else "cpu")
+
+
+def _check_device(kind: str) -> None:
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise InputError("There is no CUDA device to measure on. Use --device cpu, or `dryfit run` to simulate one.")
+    if kind == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
+        raise InputError(f"This host has {torch.cuda.device_count()} GPUs. Start no more than that with torchrun.")
+
+
+def _lasting_bytes(trainer: Trainer) -> dict[str, int]:
+    def on_device(values: Iterable[Any]) -> int:
+        tensors = [local(value) for value in values if isinstance(value, torch.Tensor)]
+        storages = [tensor.untyped_storage() for tensor in tensors if tensor.device.type == trainer.world.device.type]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    return {
+        "parameter_bytes": on_device(shard.values for shard in trainer.shards),
+        "optimizer_bytes": on_device(tree_leaves(list(trainer.optimizer.state.values()))),
+    }
+
+
+@contextmanager
+def _collected_notes() -> Iterator[Counter[str]]:
+    collected: Counter[str] = Counter()
+
+    def collect(entry: logging.LogRecord) -> bool:
+        collected[entry.getMessage()] += 1
+        return False
+
+    notes.logger.addFilter(collect)
+    try:
+        yield collected
+    finally:
+        notes.logger.removeFilter(collect)
+
+
+def _metadata(job: Job) -> dict[str, Any]:
+    versions = {name: version(name) for name in ("dryfit", "torch", "transformers")}
+    return {
+        "job": job.model_dump(mode="json"),
+        "rank": dist.get_rank(),
+        "world_size": dist.get_world_size(),
+        "versions": {"python": platform.python_version(), **versions},
+        "source": "measured",
+    }
+
+
+def _save(job: Job, snapshots: dict[int, Snapshot]) -> None:
+    launch_id = uuid.uuid4().hex
+    with tempfile.TemporaryDirectory(prefix="dryfit-") as staging:
+        for rank, snapshot in snapshots.items():
+            snapshot["metadata"]["launch_id"] = launch_id
+            path = Path(staging, f"rank_{rank}", "memory.pickle")
+            path.parent.mkdir()
+            write_snapshot(path, snapshot)
+        publish_run(Path(staging), Path(job.dry_run.snapshot.path))
