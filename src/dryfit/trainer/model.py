@@ -26,6 +26,10 @@ def build_model(job: Job) -> nn.Module:
             raise KeyProblem("model._target_", f"returned {type(model).__name__}, not a torch.nn.Module.")
         if hasattr(model, "base_model_prefix"):
             _adapt_transformers(model, settings)
+        for module in model.modules():
+            # transformers' experts, whichever model they are in.
+            if hasattr(module, "has_gate") and hasattr(module, "config"):
+                module.config._experts_implementation = settings.experts
         for weight in model.parameters():
             if weight.is_floating_point():
                 weight.data = weight.data.to(getattr(torch, settings.dtype))
@@ -104,8 +108,6 @@ def _adapt_transformers(model: nn.Module, settings: Model) -> None:
         model.set_attn_implementation(settings.attention)
     if config._attn_implementation != settings.attention:
         note(f"{type(model).__name__} does not use {settings.attention} attention but {config._attn_implementation}.")
-    if any(hasattr(module, "has_gate") for module in model.modules()):
-        model.set_experts_implementation(settings.experts)
     if getattr(config, "output_router_logits", False):
         config.output_router_logits = False
         note("The router's auxiliary loss is left out, though the config sets output_router_logits.")
