@@ -28,6 +28,17 @@ def test_growth_names_its_line_and_needs_three_steps():
     assert not training_snapshot(leak=4096, steps=2)["summary"]["growth_checked"]
 
 
+@pytest.mark.parametrize(("sizes", "grows"), [((1000, 1700, 1900), False), ((1000, 2000, 3000), True)])
+def test_one_tensor_grows_only_if_it_does_so_evenly(sizes, grows):
+    recorder = Recorder("", None)
+    for step, size in enumerate(sizes):
+        recorder.mark(step, "optimizer")
+        kept = recorder.allocate(size, 0, TAG, "other")
+        recorder.mark(step + 1, "other")
+        recorder.free(kept)
+    assert bool(recorder.snapshot({}, {})["summary"]["growth"]) == grows
+
+
 def test_roles_may_be_learnt_late_and_workspaces_are_not_tensors():
     recorder = Recorder("", None)
     recorder.allocate(1000, 0, TAG, "other").role = "parameter"

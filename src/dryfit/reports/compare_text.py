@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from dryfit.reports.compare import Change, Comparison, Reconciliation
-from dryfit.reports.terminal import add_row, open_console, plain, table, tail
+from dryfit.reports.terminal import Screen, add_row, plain, table, tail
 from dryfit.trace.units import format_bytes
 
 ROWS = 8
@@ -14,14 +14,14 @@ SOURCES = {"dry_run": "dry run", "measured": "measured run", "snapshot": "real s
 
 
 def print_comparison(comparison: Comparison, everything: bool = False) -> None:
-    console = open_console()
+    screen = Screen()
     for name, side in (("A", comparison.a), ("B", comparison.b)):
         which = f"{'device' if side.source == 'snapshot' else 'rank'} {side.rank}"
         failing = ", does not fit" if side.fits is False else ""
-        console.print(plain(f"{name}: {side.path} ({SOURCES.get(side.source, side.source)}, {which}{failing})"))
+        screen.show(plain(f"{name}: {side.path} ({SOURCES.get(side.source, side.source)}, {which}{failing})"))
     for section in _sections(comparison, None if everything else ROWS):
-        console.print()
-        console.print(section)
+        screen.show()
+        screen.show(section)
 
 
 def _sections(comparison: Comparison, limit: int | None) -> Iterator[RenderableType]:

@@ -44,7 +44,7 @@ def write_page(path: Path, page: Path) -> Run:
         "headline": verdict.headline(run),
         "scope": verdict.scope(run),
         "cause": verdict.largest_cause(run.worst),
-        "warnings": verdict.warnings(run.worst),
+        "warnings": verdict.warnings(run),
         "worst": worst,
         "expandable_reserved_bytes": expandable,
         "names": list(names.numbers),

@@ -76,7 +76,7 @@ class _Kinds:
         site = self._sites.get(id(tag.frames))
         if site is None:
             frame = call_site(tag.frames)
-            detail = f"{frame[2]} in {short_path(frame[0])}" if frame else ""
+            detail = f"{frame[2]}\n{short_path(frame[0])}" if frame else ""
             site = self._sites[id(tag.frames)] = name(label(frame) if frame else UNKNOWN), name(detail)
         key = (tag[:4], site, allocation.role, allocation.size, on_host, allocation.pinned)
         number = self._numbers.get(key)

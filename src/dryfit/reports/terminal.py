@@ -1,8 +1,9 @@
 """Plain building blocks for terminal output. Names from a run are printed as text, whatever they hold."""
 
+import os
 import re
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -10,10 +11,22 @@ CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 PIPED_WIDTH = 120
 
 
-def open_console() -> Console:
-    console = Console(highlight=False, markup=False, emoji=False)
-    console.width = min(console.width, PIPED_WIDTH + 20) if console.is_terminal else PIPED_WIDTH
-    return console
+class Screen:
+    """Standard output."""
+
+    def __init__(self) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False)
+        if not self._console.is_terminal and "COLUMNS" not in os.environ:
+            self._console.width = PIPED_WIDTH
+        self.width = self._console.width
+
+    def show(self, content: RenderableType = "", wrap: bool = True) -> None:
+        """A command must not be wrapped, or it could not be pasted."""
+        with self._console.capture() as captured:
+            self._console.print(content, soft_wrap=not wrap)
+        lines = "\n".join(line.rstrip() for line in captured.get().splitlines())
+        encoding = self._console.encoding
+        print(lines.encode(encoding, errors="replace").decode(encoding), file=self._console.file)
 
 
 def plain(content: str, style: str = "") -> Text:

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 
 from rich.columns import Columns
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 
 from dryfit.reports import verdict
 from dryfit.reports.results import Assumption, Rank, Run, Tensors
-from dryfit.reports.terminal import add_row, open_console, plain, table, tail
+from dryfit.reports.terminal import Screen, add_row, plain, table, tail
 from dryfit.trace.units import format_bytes
 
 DOES_NOT_FIT = 3
@@ -28,32 +28,32 @@ def show_run(run: Run, as_json: bool, everything: bool = False, offer_page: bool
 
 
 def print_run(run: Run, next_command: str | None = None, everything: bool = False, offer_page: bool = True) -> None:
-    console, rank = open_console(), run.worst
+    screen, rank = Screen(), run.worst
     limit = None if everything else ROWS
-    console.print(plain(verdict.headline(run), VERDICT_STYLES[run.fits]))
+    screen.show(plain(verdict.headline(run), VERDICT_STYLES[run.fits]))
     for line in filter(None, (verdict.scope(run), *_replay_lines(rank))):
-        console.print(plain(line))
-    for warning in verdict.warnings(rank):
-        console.print(plain(warning, "yellow"))
+        screen.show(plain(line))
+    for warning in verdict.warnings(run):
+        screen.show(plain(warning, "yellow"))
 
     roles = [_roles(rank)] if set(rank.at_peak) - {"unknown"} else []
-    sections: list[RenderableType] = [Columns([_budget(run), *roles], padding=(1, 6))]
+    sections: list[RenderableType] = [Columns([_budget(run), *roles], padding=(1, 3))]
     if len(run.ranks) > 1:
         sections.append(_ranks(run, limit))
     if rank.largest:
-        sections.append(_largest(rank, limit, console.width))
+        sections.append(_largest(rank, limit, screen.width))
     sections += _notes(run, limit)
     for section in sections:
-        console.print()
-        console.print(section)
+        screen.show()
+        screen.show(section)
 
     cause, commands = verdict.largest_cause(rank), verdict.next_commands(run, next_command, offer_page)
     if cause or commands:
-        console.print()
+        screen.show()
     if cause:
-        console.print(plain(cause, "bold"))
+        screen.show(plain(cause, "bold"))
     for index, command in enumerate(commands):
-        console.print(plain(("  or: " if index else "Next: ") + command), soft_wrap=True)
+        screen.show(plain(("  or: " if index else "Next: ") + command), wrap=False)
 
 
 def _replay_lines(rank: Rank) -> Iterator[str]:
@@ -92,12 +92,14 @@ def _budget(run: Run) -> Table:
     return budget
 
 
-def _roles(rank: Rank) -> Table:
-    moment = "" if rank.peak_step is None else f"step {rank.peak_step + 1}, {rank.peak_phase}"
-    roles = table(f"At the peak ({moment})" if moment else "At the peak", ">", ">")
+def _roles(rank: Rank) -> RenderableType:
+    moment = rank.peak_phase
+    if rank.peak_step is not None and moment != "setup":
+        moment = f"step {rank.peak_step + 1}, {moment}"
+    roles = table("", ">", ">")
     for role, size in rank.at_peak.items():
-        add_row(roles, role.replace("_", " "), format_bytes(size), f"{size / rank.peak_allocated_bytes:.0%}")
-    return roles
+        add_row(roles, role.replace("_", " "), format_bytes(size), f"{size / max(rank.peak_allocated_bytes, 1):.0%}")
+    return Group(plain(f"At the peak ({moment})" if moment else "At the peak", "bold"), roles)
 
 
 def _ranks(run: Run, limit: int | None) -> Table:
@@ -153,7 +155,7 @@ def _notes(run: Run, limit: int | None) -> Iterator[Table]:
     if rank.overhead_source and rank.overhead_bytes:
         assumptions.insert(0, Assumption(where="context, comms", what=rank.overhead_source))
     held_back = {(entry.what, entry.path): entry for other in run.ranks for entry in other.held_back}
-    more = f"dryfit report {run.path} --all" if run.path and not rank.replay else "--json"
+    more = f"dryfit report {verdict.typed_path(run.path)} --all" if run.path and not rank.replay else "--json"
     for title, rows in (
         (
             "Assumptions" if run.source == "dry_run" else "Not known",

@@ -50,8 +50,8 @@ def scope(run: Run) -> str:
     return f"{length}Rank {run.worst_rank} {shown}; {left_out} not {verb}{note}."
 
 
-def warnings(rank: Rank) -> list[str]:
-    found = []
+def warnings(run: Run) -> list[str]:
+    rank, found = run.worst, []
     if rank.fits and rank.flushes:
         found.append(
             f"It fits only because the allocator flushes its cache ({_times(rank.flushes)}), which stalls the device. "
@@ -59,11 +59,13 @@ def warnings(rank: Rank) -> list[str]:
         )
     if rank.failed_requests and rank.ended != "oom":
         found.append(f"It ran out of memory {_times(rank.failed_requests)} and carried on.")
-    if rank.growth:
-        first = rank.growth[0]
-        more = f" and {len(rank.growth) - 1} more" if len(rank.growth) > 1 else ""
+    growing = max((other for other in run.ranks if other.growth), key=_growth_per_step, default=None)
+    if growing is not None:
+        first, others = growing.growth[0], len(growing.growth) - 1
+        more = f" and more from {others} other line{'s' * (others > 1)}" if others else ""
+        on = f" on rank {growing.rank}" if len(run.ranks) > 1 else ""
         found.append(
-            f"{first.memory.capitalize()} memory grows every step: {format_bytes(first.bytes_per_step)} "
+            f"{first.memory.capitalize()} memory grows every step{on}: {format_bytes(first.bytes_per_step)} "
             f"from {first.where}{more}. A longer run may need more than is shown."
         )
     return found
@@ -92,22 +94,33 @@ def next_commands(run: Run, given: str | None = None, offer_page: bool = True) -
     commands = [given] if given else []
     if run.path is None:
         return commands
-    path, rank = shlex.quote(run.path), run.worst
-    if _only_fragmented(rank) and not parse_alloc_conf(rank.alloc_conf).expandable:
+    path, rank = typed_path(run.path), run.worst
+    if (_only_fragmented(rank) or (rank.fits and rank.flushes)) and not parse_alloc_conf(rank.alloc_conf).expandable:
         commands.append(f"dryfit replay {path} --alloc-conf {EXPANDABLE}")
     if run.fits is False and not given and run.job and run.job.get("model"):
-        commands.append("dryfit plan, with the job file or options of this run")
+        commands.append("dryfit plan JOB.yaml  # this run's job file, or its --model and other options")
     if run.fits is None and run.device is None and rank.replay:
-        commands.append(f"dryfit replay {path} --gpu NAME")
+        settings = f" --alloc-conf {shlex.quote(rank.alloc_conf)}" if rank.alloc_conf else ""
+        commands.append(f"dryfit replay {path}{settings} --gpu h100-80gb  # or another device, for a verdict")
     if offer_page and not rank.replay:
         page = Path(run.path) / "report.html" if Path(run.path).is_dir() else "report.html"
-        commands.append(f"dryfit report {path} --html {shlex.quote(str(page))}")
+        commands.append(f"dryfit report {path} --html {typed_path(page)}")
     return commands
+
+
+def typed_path(path: str | Path) -> str:
+    """As one would type it in the current folder."""
+    path = Path(path)
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
 
 def _only_fragmented(rank: Rank) -> bool:
     usable = rank.usable_bytes
     return rank.fits is False and rank.ended != "oom" and usable is not None and rank.peak_active_bytes <= usable
+
+
+def _growth_per_step(rank: Rank) -> int:
+    return sum(growth.bytes_per_step for growth in rank.growth)
 
 
 def _times(count: int) -> str:

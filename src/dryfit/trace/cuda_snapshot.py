@@ -238,7 +238,7 @@ class _Rebuilder:
         return sorted(found)
 
     def _nearest_is_small(self, address: int) -> bool:
-        """An unmap event does not name its pool. A pool's pages lie above its first address, far from the next pool."""
+        """An unmap event does not name its pool, but pools lie a whole device's size apart."""
         index = bisect_left(self._landmarks, (address,))
         near = self._landmarks[max(index - 1, 0) : index + 1]
         return bool(near) and min(near, key=lambda landmark: abs(landmark[0] - address))[1]

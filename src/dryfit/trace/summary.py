@@ -31,6 +31,8 @@ def summarize(trace: Trace) -> dict[str, Any]:
     alive = alive_at(on_device, peak.moment)
     phases = [(index, subject) for index, (action, subject) in enumerate(trace.events) if action == ev.PHASE]
     step, phase = next((subject for index, subject in reversed(phases) if index <= peak.moment), (None, None))
+    if not any(subject.phase == "optimizer" for _, subject in phases):
+        step = None
     ends = _step_ends(phases, len(trace.events))
     growth = [*_growth(on_device, ends, "device"), *_growth(on_host, ends, "host")]
     return {
@@ -142,14 +144,19 @@ def _growth(allocations: list[Allocation], ends: list[int], memory: str) -> Iter
     ends = ends[-2 * STEPS_TO_SEE_GROWTH :]
     where = Sites()
     held: dict[str, list[int]] = defaultdict(lambda: [0] * len(ends))
+    counts: dict[str, list[int]] = defaultdict(lambda: [0] * len(ends))
     newest: dict[str, Allocation] = {}
     for position, end in enumerate(ends):
         for allocation in alive_at(allocations, end - 1):
             site = where(allocation.tag.frames)
             held[site][position] += allocation.nbytes
+            counts[site][position] += 1
             newest[site] = allocation
     for site, sizes in held.items():
-        if all(after > before for before, after in pairwise(sizes)):
+        rises = {after - before for before, after in pairwise(sizes)}
+        more_tensors = all(after > before for before, after in pairwise(counts[site]))
+        # Batches of varying length can rise by chance, but neither in number nor evenly.
+        if min(rises) > 0 and (more_tensors or len(rises) == 1):
             tag = newest[site].tag
             yield {
                 "where": site,

@@ -20,7 +20,7 @@ function groupBy(alive, keyOf) {
 function showAlive(alive, view) {
   const module = (kind) => (view.fold ? kind.folded : kind.module);
   const keyOf = {
-    module: (kind) => module(kind) || "(outside any module)",
+    module: (kind) => module(kind) || `(${roleName(kind.role)} outside any module)`,
     operator: (kind) => kind.op || "(no operator recorded)",
     line: (kind) => `${kind.site}\n${kind.detail}`,
     role: (kind) => roleName(kind.role),
@@ -45,9 +45,9 @@ function showAlive(alive, view) {
 function groupRow(group, total, largest, module) {
   const byRole = new Map(groupBy(group.entries, (kind) => kind.role).map(({ key, size }) => [key, size]));
   const parts = inStackingOrder(byRole.keys()).map((role) => [roleName(role), roleColor(role), byRole.get(role)]);
-  const [name, detail] = group.key.split(/\n(.*)/s);
+  const [name, inFunction, path] = group.key.split("\n");
   const row = el("details", {}, el("summary", { className: "row" },
-    span("code", name, detail ? span("muted", ` ${detail}`) : null),
+    el("span", { className: "code", title: path ?? "" }, name, inFunction ? span("muted", ` in ${inFunction}`) : null),
     span("number", bytes(group.size)),
     span("number muted", `${((100 * group.size) / total).toFixed(1)}%`),
     stackedBar(parts, largest),
@@ -63,10 +63,10 @@ function groupRow(group, total, largest, module) {
 
 function tensorTable(group, module) {
   const tensor = (kind) => (kind.dtype ? `${kind.dtype}[${kind.shape.join(", ")}]` : bytes(kind.size));
-  const role = (kind) => roleName(kind.role) + (kind.pinned ? ", pinned" : "");
+  const role = (kind) => (kind.role === "unknown" ? "" : roleName(kind.role) + (kind.pinned ? ", pinned" : ""));
   const equal = groupBy(group.entries, (kind) => JSON.stringify([tensor(kind), role(kind), kind.op, module(kind), kind.site]));
   const rows = equal.slice(0, TENSORS_LISTED).map(({ kind, size, count }) => [
-    bytes(size), `${count} \u00d7`, tensor(kind), legendEntry(role(kind), roleColor(kind.role)), kind.op, module(kind),
+    bytes(size), `${count} \u00d7`, tensor(kind), role(kind) && legendEntry(role(kind), roleColor(kind.role)), kind.op, module(kind),
     el("span", { title: kind.detail }, kind.site),
   ]);
   const rest = equal.slice(TENSORS_LISTED);

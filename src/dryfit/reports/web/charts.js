@@ -27,7 +27,7 @@ class Chart {
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 4 }, bind: { dblclick: () => null } },
       scales: { x: { time: false, range: () => this.range ?? [0, 1] }, y: { range: () => [0, highest / unit] } },
       axes: [
-        { ...axis, grid: { show: false }, size: 24, space: 90, label: "allocations and frees", labelSize: 16, labelFont: axis.font },
+        { ...axis, grid: { show: false }, size: 24, space: 90, incrs: [1, 10, 100, 1e3, 1e4, 1e5, 1e6, 1e7].flatMap((power) => [power, 2 * power, 5 * power]), label: "allocations and frees", labelSize: 16, labelFont: axis.font },
         { ...axis, size: 64, values: (_, values) => values.map((value) => `${value} ${unitName}`) },
       ],
       // The running totals are drawn from the highest down, each over the one before.
@@ -108,7 +108,7 @@ class Chart {
 
     for (const { start, end, name } of phases) {
       const width = x(end) - x(start);
-      ctx.fillStyle = `${PHASE_COLORS.get(name) ?? theme("muted")}44`;
+      ctx.fillStyle = phaseColor(name);
       ctx.fillRect(x(start), bbox.top - 20 * scale, width, 16 * scale);
       write(name, x(start), bbox.top - 11.5 * scale, theme("ink"), width);
     }

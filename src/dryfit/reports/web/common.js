@@ -13,6 +13,7 @@ const PHASE_COLORS = new Map([["forward", "#ee9b3a"], ["backward", "#2f9e8f"], [
 const byId = (id) => document.getElementById(id);
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const roleColor = (role) => ROLE_COLORS.get(role) ?? ROLE_COLORS.get("other");
+const phaseColor = (phase) => `${PHASE_COLORS.get(phase) ?? theme("muted")}55`;
 const roleName = (role) => (role === "unknown" ? "allocated" : role.replaceAll("_", " "));
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -40,7 +41,7 @@ const span = (className, ...children) => el("span", { className }, ...children);
 
 function legendEntry(name, color, size, rule = false) {
   const swatch = el("i", { className: rule ? "swatch rule" : "swatch", style: `background:${color}` });
-  return span("", swatch, name, size == null ? null : el("b", {}, bytes(size)));
+  return span(size === 0 ? "absent" : "", swatch, name, size == null ? null : el("b", {}, bytes(size)));
 }
 
 // parts: [name, color, bytes]
@@ -50,8 +51,10 @@ function stackedBar(parts, whole) {
   return el("span", { className: "stack" }, ...pieces);
 }
 
-// columns: [title, class name]
+// columns: [title, class name]. One that is empty in every row is left out.
 function table(columns, rows) {
+  const used = (_, index) => rows.some((row) => row[index] !== "");
+  [columns, rows] = [columns.filter(used), rows.map((row) => row.filter(used))];
   const titles = columns.map(([title, style]) => el("th", { className: style === "number" ? style : "" }, title));
   const cells = (row) => row.map((cell, index) => el("td", { className: columns[index][1] ?? "" }, cell));
   return el("table", {}, el("tr", {}, ...titles), ...rows.map((row) => el("tr", {}, ...cells(row))));

@@ -46,12 +46,13 @@ function showRanks() {
   }));
   if (RUN.source === "snapshot") byId("ranks-title").textContent = "Devices at their peaks";
   byId("ranks-legend").append(...[...legend].map(([name, color]) => legendEntry(name, color)));
+  if (memory) byId("ranks-legend").append(span("", el("b", {}, "|"), " device size"));
 }
 
 function showFragmentation(rank, isWorst) {
   const share = (size) => `${((100 * size) / Math.max(rank.peak_reserved_bytes, 1)).toFixed(1)}%`;
   const rows = [
-    ["Cached or fragmented: reserved beyond the most ever in use", rank.fragmentation_bytes],
+    ["Reserved beyond the most ever in use", rank.fragmentation_bytes],
     ["Freed, but still held by another stream", rank.peak_active_bytes - rank.peak_allocated_bytes],
     ["Rounding inside the blocks alive at the peak", rank.rounding_bytes],
   ].map(([name, size]) => [name, bytes(size), share(size)]);
@@ -75,16 +76,17 @@ function showGrowth(rank) {
   const columns = [["Per step", "number"], ["Memory", "keep"], ["Line", "code"], ["Made by", "code"]];
   const explanation = rows.length
     ? "More tensors from these lines are alive after each step than after the one before. Something keeps them, such as a list of losses or outputs."
-    : rank.growth_checked ? "Nothing grows: no line's tensors pile up from one step to the next." : "Growth shows only over three whole steps, and this run has fewer.";
+    : rank.growth_checked ? "Nothing grows: no line's tensors pile up from one step to the next." : "Growth shows only over three whole steps, and fewer were seen.";
   byId("growth").replaceChildren(rows.length ? table(columns, rows) : "", el("p", { className: "muted" }, explanation));
 }
 
 function showAssumptions(rank) {
+  const times = (count) => (count > 1 ? count.toLocaleString("en") : "");
   if (RUN.source !== "dry_run") byId("assumptions-title").textContent = "What cannot be known from this recording";
   const rows = [
     ...(rank.overhead_bytes && rank.overhead_source ? [["context and communicators", rank.overhead_source, ""]] : []),
-    ...rank.assumptions.map(({ where, what, count }) => [where, what, String(count)]),
-    ...rank.held_back.map(({ what, path, count }) => [path ?? "", `Held back: ${what}`, String(count)]),
+    ...rank.assumptions.map(({ where, what, count }) => [where, what, times(count)]),
+    ...rank.held_back.map(({ what, path, count }) => [path ?? "", `Held back: ${what}`, times(count)]),
   ];
   byId("assumptions").replaceChildren(
     rows.length ? table([["Where", "code"], ["What"], ["Times", "number"]], rows) : el("p", { className: "muted" }, "Nothing was guessed."));
@@ -111,6 +113,8 @@ async function selectRank(index) {
   state.groupings = [["By module", "module", has("module")], ["By operator", "operator", has("op")], ["By source line", "line", true], ["By role", "role", has("dtype")]]
     .filter(([, , known]) => known);
   if (!state.groupings.some(([, name]) => name === state.grouping)) state.grouping = "line";
+  const phases = [...PHASE_COLORS.keys()].filter((phase) => timeline.phases.some(({ name }) => name === phase));
+  byId("phases").replaceChildren(...phases.map((phase) => legendEntry(phase, phaseColor(phase))));
   byId("fold").parentElement.hidden = !has("module");
   Object.assign(byId("slider"), { min: timeline.first, max: timeline.last });
   state.range = [timeline.first, timeline.last];

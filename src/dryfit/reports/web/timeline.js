@@ -23,6 +23,7 @@ class Timeline {
 
   #steps() {
     const steps = new Map();
+    if (!this.phases.some(({ name }) => name === "optimizer")) return [];
     for (const { start, end, step, name } of this.phases) {
       if (name === "setup") continue;
       const known = steps.get(step) ?? { step, start, working: false };
