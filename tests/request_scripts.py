@@ -62,8 +62,7 @@ def as_from_a_gpu(snapshot, skip=0, stacks=True):
         for segment in snapshot["segments"]
     ]
     events = [keep(row, "action", "addr", "size", "stream", "device_free") for row in snapshot["device_traces"][0]]
-    settings = {"PYTORCH_CUDA_ALLOC_CONF": snapshot["summary"]["alloc_conf"]}
-    return {"segments": segments, "device_traces": [events[skip:]], "allocator_settings": settings}
+    return {"segments": segments, "device_traces": [events[skip:]], "allocator_settings": snapshot["allocator_settings"]}
 
 
 def training_snapshot(rank=0, world_size=1, activation=40 * MIB, memory=GIB, leak=0, name="model", steps=3):

@@ -63,6 +63,7 @@ def encode(trace: Trace, metadata: Row, summary: Row) -> Row:
     return {
         "segments": list(_segments(layout, active, describe)),
         "device_traces": [device],
+        "allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": trace.alloc_conf},
         "host": {"events": host},
         "marks": marks,
         "summary": plain(summary),
