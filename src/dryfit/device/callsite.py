@@ -22,6 +22,7 @@ _PLUMBING = (os.path.join(_TORCH, "nn", "modules", "module.py"), {"_call_impl", 
 _ROLE_OF_FUNCTION = {
     "foreach_all_gather": "communication",
     "foreach_reduce": "communication",
+    "to_accumulated_grad_if_needed": "gradient",
     "_reduce_grad": "communication",
     "_ddp_init_helper": "communication",
     "_verify_param_shape_across_processes": "communication",

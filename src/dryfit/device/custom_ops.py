@@ -9,31 +9,16 @@ from torch._library import custom_ops, fake_impl, simple_registry
 
 from dryfit import hooks
 from dryfit.device import kernels, values
-from dryfit.device.callsite import assume, current_site
+from dryfit.device.callsite import assume
 from dryfit.device.operators import Operator, operator_named, replace, tensors_in
+from dryfit.device.plans import missing_shape_function
 from dryfit.device.registry import library, register
 from dryfit.device.state import sim
-from dryfit.errors import SimulationError
 from dryfit.guard.patching import Patches
 
 # PyTorch's own operators of these namespaces are written in terms of others, and run as they are.
 _BUILT_IN = ("aten", "prim", "prims", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp")
 _taken_over: set[str] = set()
-
-
-def missing_shape_function(op: Operator) -> SimulationError:
-    name = op.overload.name()
-    parameters = ", ".join(parameter.name for parameter in op.parameters)
-    first = next((parameter.name for parameter in op.parameters if str(parameter.type) == "Tensor"), None)
-    example = f"{first}.new_empty({first}.shape)" if first else f'torch.empty(size, device="{sim.kind}")'
-    return SimulationError(
-        f"The operator {name}, called at {current_site().where}, has no shape function, so its memory is unknown.\n"
-        f"Its schema is {op.overload._schema}. Add this before the call, with the real shapes of its results:\n\n"
-        f"    from dryfit import register_fake_op\n\n"
-        f'    @register_fake_op("{name}")\n'
-        f"    def {op.base.strip('_')}({parameters}):\n"
-        f"        return {example}"
-    )
 
 
 def _has_fake(name: str) -> bool:

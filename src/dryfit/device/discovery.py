@@ -26,8 +26,14 @@ class Traffic:
         if sim.phase == "optimizer":
             self.broadcast_bytes[root] += nbytes
 
-    def note_all_to_all(self, group: list[int], sizes: list[int]) -> None:
-        if sim.rank == 0 and sizes and min(sizes) != max(sizes) and not self.saw_uneven_exchange:
+    def note_all_to_all(self, group: list[int], sizes: list[int], received: int) -> None:
+        if (
+            sim.rank == 0
+            and sizes
+            and min(sizes) != max(sizes)
+            and received != sum(sizes)
+            and not self.saw_uneven_exchange
+        ):
             self.saw_uneven_exchange = True
             sim.peers.suggest(group[sizes.index(max(sizes))], "receives the most in an all-to-all")
             sim.peers.suggest(group[sizes.index(min(sizes))], "receives the least in an all-to-all")
@@ -37,7 +43,7 @@ class Traffic:
         in_ring = sim.rank == 0 and self.sent_to and self.received_from and self.sent_to.isdisjoint(self.received_from)
         for peer in () if in_ring else sorted(self.sent_to | self.received_from):
             sim.peers.suggest(peer, "exchanges tensors by send and recv")
-        if sim.rank != 0:
+        if sim.rank != 0 or sim.job.model is not None:
             return
         for root, nbytes in self.broadcast_bytes.most_common(1):
             if nbytes > self.broadcast_bytes[sim.rank]:
@@ -52,7 +58,8 @@ def _suggest_uneven_shard() -> None:
         for axis, placement in enumerate(getattr(parameter, "placements", ())):
             mesh = parameter.device_mesh
             if placement.is_shard() and parameter.shape[placement.dim] % mesh.size(axis):
-                sim.peers.suggest(mesh.get_group(axis).ranks[-1], "holds the short end of uneven shards")
+                last = [-1 if other == axis else own for other, own in enumerate(mesh.get_coordinate())]
+                sim.peers.suggest(int(mesh.mesh[tuple(last)]), "holds the short end of uneven shards")
                 return
 
 

@@ -62,8 +62,15 @@ def _data_parallel(original: Callable[..., None], wrapper: Any, *args: Any, **kw
     )
 
 
+def _without_fast_path() -> bool:
+    if not torch.is_grad_enabled():
+        assume("the inference fast path of nn.Transformer layers is not modelled: their ordinary path ran")
+    return False
+
+
 def install(patches: Patches, with_device: bool) -> None:
     patches.wrap(torch, "compile", _compile)
+    patches.set(torch.backends.mha, "get_fastpath_enabled", _without_fast_path)
     if with_device:
         stand_ins = {"CUDAGraph": _Graph, "MemPool": _Graph, "graph": _capture, "use_mem_pool": _capture}
         for name, value in {**stand_ins, "make_graphed_callables": _graphed, "graph_pool_handle": tuple}.items():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dryfit.device.content import MAX_INTEGER_BYTES
-from dryfit.device.operators import Arguments, Keywords, Operator, tensors_in
+from dryfit.device.operators import HOST_KEYS, Arguments, Keywords, Operator, tensors_in
 from dryfit.device.plans import plan_for
 from dryfit.device.resizing import dense_layout
 from dryfit.device.state import native, sim
@@ -19,12 +19,11 @@ _REAL_FLOAT_BYTES = 1 << 20
 _REAL_BUDGET_BYTES = 384 << 20
 _TINY_BYTES = 256
 _NEVER_GROW = {"_local_scalar_dense", "equal", "fill_", "zero_", "copy_"}
-_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 def serve(op: Operator, original: Any, simulated: Kernel, args: Arguments, kwargs: Keywords) -> Any:
     if native.depth:
-        return run_original(op, original, args, kwargs)
+        return original.call_boxed(HOST_KEYS, *op.boxed(args), **kwargs)
     given = tensors_in((*args, *kwargs.values()))
     if not all(map(_is_real, given)) or not _stays_small(op, args, kwargs, given):
         return simulated(op, args, kwargs)
@@ -32,29 +31,12 @@ def serve(op: Operator, original: Any, simulated: Kernel, args: Arguments, kwarg
     if pinned:
         kwargs["pin_memory"] = None
     with native:
-        result = run_original(op, original, args, kwargs)
+        result = original.call_boxed(HOST_KEYS, *op.boxed(args), **kwargs)
     arguments = {id(tensor) for tensor in given}
     for tensor in tensors_in([result]):
         if tensor.layout is torch.strided and (id(tensor) not in arguments or op.has_out or op.base == "resize_"):
             adopt(tensor, op.name, pinned)
     return result
-
-
-def run_original(op: Operator, original: Any, args: Arguments, kwargs: Keywords) -> Any:
-    for position in op.tensor_positions:
-        if position < len(args) and isinstance(args[position], int | float | complex):
-            args = (*args[:position], _number_as_tensor(args[position], args), *args[position + 1 :])
-    return original.call_boxed(_KEYS, *args, **kwargs)
-
-
-def _number_as_tensor(number: Any, args: Arguments) -> torch.Tensor:
-    """PyTorch hands us its wrapped numbers as Python's. This tensor promotes as the number would."""
-    other = next((item for item in args if isinstance(item, torch.Tensor)), None)
-    with torch._C.DisableTorchFunction():
-        dtype = torch.result_type(number if other is None else other, number)
-        if other is not None and other.dim() and dtype == other.dtype and not isinstance(number, bool):
-            dtype = {int: torch.int64, float: torch.float64}.get(type(number), dtype)
-        return torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

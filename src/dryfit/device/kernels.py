@@ -25,7 +25,7 @@ def simulate(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 def begin(op: Operator) -> Site:
     """Note that an operator starts."""
     site = enter_site()
-    tally.operators[op.name, sim.module, site.where] += 1
+    tally.operators[op.name, sim.module, site.where, sim.phase] += 1
     tally.step.kernels += 1
     note_launch()
     return site

@@ -8,6 +8,7 @@ import torch
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+HOST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 # Their results are never followed: that would be running the model.
 _OPAQUE_WORDS = ("convolution", "attention", "_norm_backward", "layer_norm", "batch_norm", "group_norm", "_fused_")
@@ -37,6 +38,7 @@ class Operator:
         self.opaque = (
             base in _OPAQUE
             or any(word in base for word in _OPAQUE_WORDS)
+            or (base.endswith("_ex") and "linalg" in base)  # A stand-in matrix would be reported as singular.
             or (self.random and base not in _FOLLOWED_DRAWS)
             or overload.namespace != "aten"
         )
@@ -49,6 +51,17 @@ class Operator:
         }
         self.tensor_positions = [index for index, item in enumerate(parameters) if str(item.type) == "Tensor"]
 
+    def boxed(self, args: Arguments) -> Arguments:
+        """PyTorch hands us its wrapped numbers as Python's, and takes them back only as tensors."""
+        for position in self.tensor_positions:
+            if position < len(args) and isinstance(args[position], int | float | complex):
+                args = (*args[:position], _number_as_tensor(args[position], args), *args[position + 1 :])
+        return args
+
+    def call(self, args: Arguments, kwargs: Keywords) -> Any:
+        takes_numbers = torch._C._should_allow_numbers_as_tensors(self.base)
+        return self.overload(*(args if takes_numbers else self.boxed(args)), **kwargs)
+
     def written(self, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
         """The arguments that the operator writes to."""
         return tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in self.written_parameters)
@@ -59,6 +72,16 @@ class Operator:
             parameter.name: args[index] if index < len(args) else kwargs.get(parameter.name, parameter.default_value)
             for index, parameter in enumerate(self.parameters)
         }
+
+
+def _number_as_tensor(number: Any, args: Arguments) -> torch.Tensor:
+    """A tensor that promotes as the number would."""
+    other = next((item for item in args if isinstance(item, torch.Tensor)), None)
+    with torch._C.DisableTorchFunction():
+        dtype = torch.result_type(number if other is None else other, number)
+        if other is not None and other.dim() and dtype == other.dtype and not isinstance(number, bool):
+            dtype = {int: torch.int64, float: torch.float64}.get(type(number), dtype)
+        return torch.scalar_tensor(number, dtype=dtype, device="meta" if other is not None and other.is_meta else "cpu")
 
 
 @cache

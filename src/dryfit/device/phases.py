@@ -24,7 +24,6 @@ _WRAPPER_NAMES = re.compile(r"\.?\b(_checkpoint_wrapped_module|_fsdp_wrapped_mod
 
 class Loop:
     def __init__(self) -> None:
-        self.names = WeakIdKeyDictionary()
         self.watched = WeakIdKeyDictionary()
         self.steps_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.module_depth = self.optimizer_depth = self.backward_passes = 0
@@ -36,7 +35,8 @@ class Loop:
             settle()
             sim.phase = phase
             sim.recorder.mark(sim.step, phase)
-            sim.peers.progress(f"step {sim.step + 1}: {phase}" if phase != "other" else f"step {sim.step + 1}")
+            if phase != "other":
+                sim.peers.progress(f"step {sim.step + 1}: {phase}")
 
     def stop_if_done(self) -> None:
         # Not at the last step itself: other optimizers, or an evaluation, may still belong to it.
@@ -48,7 +48,7 @@ class Loop:
         for path, module in root.named_modules():
             roles.remember(module)
             path = _WRAPPER_NAMES.sub("", path).lstrip(".")
-            self.names[module] = ".".join(filter(None, (prefix, path or type(root).__name__)))
+            roles.names[module] = ".".join(filter(None, (prefix, path or type(root).__name__)))
         if not self.module_depth and not self.lasting:
             roles.mark_lasting()
 
@@ -67,13 +67,13 @@ class Loop:
     def call_module(self, call: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         if sim.in_backward:
             follow_backward()
-        if module not in self.names:
+        if module not in roles.names:
             self.name_tree(module)
         if not self.module_depth and not sim.in_backward and not self.optimizer_depth:
             if torch.is_grad_enabled():
                 self.stop_if_done()
             self.enter("forward")
-        outer, sim.module = sim.module, self.names[module]
+        outer, sim.module = sim.module, roles.names[module]
         self.module_depth += 1
         note_scope()
         try:

@@ -6,13 +6,17 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from dryfit.device import cpu_kernels, temporaries
+from dryfit.device.callsite import current_site
 from dryfit.device.content import computing
 from dryfit.device.operators import Arguments, Keywords, Operator, replace, tensors_in
 from dryfit.device.state import sim
 from dryfit.device.storage import Layout, span
+from dryfit.errors import SimulationError
 
 _META = torch.device("meta")
 _Tensor = torch.Tensor
+_SAME_DTYPE = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
+_TRIAL_BYTES = 64 << 20
 # CUDA takes these arguments from the host.
 _HOST_ARGUMENTS = {"indices", "scalars", "input_lengths", "target_lengths", "values"}
 _MOVES_INDICES = {"index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
@@ -31,6 +35,7 @@ class Plan:
     def __init__(self, op: Operator, args: Arguments, kwargs: Keywords) -> None:
         given = tensors_in((*args, *kwargs.values()))
         _check_devices(op, args, kwargs, given)
+        _check_dtypes(op, given)
         with computing():
             meta_args, meta_kwargs = replace((args, kwargs), _Tensor, _to_meta)
             if any(parameter.name == "device" for parameter in op.parameters):
@@ -42,7 +47,7 @@ class Plan:
             kernels = cpu_kernels if on_host else temporaries
             named = op.named(meta_args, meta_kwargs)
             shapes = kernels.SHAPES.get(op.base) if not op.has_out else None
-            result = shapes(**named) if shapes else op.overload(*meta_args, **meta_kwargs)
+            result = shapes(**named) if shapes else _infer(op, meta_args, meta_kwargs)
             self.scratch = kernels.scratch_of(op.base, named, result)
             self.flops = _flops(op, meta_args, meta_kwargs, result)
         positions = {id(tensor): index for index, tensor in enumerate(inputs)} if op.written_parameters else {}
@@ -93,6 +98,34 @@ def plan_for(op: Operator, args: Arguments, kwargs: Keywords, tensors: list[torc
     return plan
 
 
+def _infer(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    try:
+        return op.call(args, kwargs)
+    except NotImplementedError as error:
+        nbytes = sum(tensor.nbytes for tensor in tensors_in((*args, *kwargs.values())))
+        has_host_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(op.overload.name(), "CPU")
+        if op.written_parameters or op.overload.namespace != "aten" or not has_host_kernel or nbytes > _TRIAL_BYTES:
+            raise missing_shape_function(op) from error
+    # It has no meta kernel, but at this size the host's kernel can tell the shapes.
+    real_args, real_kwargs = replace((args, kwargs), _Tensor, lambda tensor: torch.zeros_like(tensor, device="cpu"))
+    return replace(op.call(real_args, real_kwargs), _Tensor, _to_meta)
+
+
+def missing_shape_function(op: Operator) -> SimulationError:
+    name = op.overload.name()
+    parameters = ", ".join(parameter.name for parameter in op.parameters)
+    first = next((parameter.name for parameter in op.parameters if str(parameter.type) == "Tensor"), None)
+    example = f"{first}.new_empty({first}.shape)" if first else f'torch.empty(size, device="{sim.kind}")'
+    return SimulationError(
+        f"The operator {name}, called at {current_site().where}, has no shape function, so its memory is unknown.\n"
+        f"Its schema is {op.overload._schema}. Add this before the call, with the real shapes of its results:\n\n"
+        f"    from dryfit import register_fake_op\n\n"
+        f'    @register_fake_op("{name}")\n'
+        f"    def {op.base.strip('_')}({parameters}):\n"
+        f"        return {example}"
+    )
+
+
 def _key(item: Any, shapeless: bool, tensors: list[torch.Tensor]) -> Any:
     if isinstance(item, _Tensor):
         tensors.append(item)
@@ -120,6 +153,13 @@ def _check_devices(op: Operator, args: Arguments, kwargs: Keywords, given: list[
         misplaced += [tensor for tensor in tensors_in([item]) if tensor.is_cpu and tensor.dim() > 0]
     if misplaced:
         raise mixed_devices()
+
+
+def _check_dtypes(op: Operator, given: list[torch.Tensor]) -> None:
+    """Meta kernels let these through, and a script that mixes precisions would fail only on the cluster."""
+    dtypes = [tensor.dtype for tensor in given]
+    if op.base in _SAME_DTYPE and op.overload._overloadname == "default" and len(set(dtypes)) > 1:
+        raise RuntimeError(f"{op.base} expected its tensors to have the same dtype, but got {dtypes}")
 
 
 def mixed_devices() -> RuntimeError:

@@ -64,6 +64,10 @@ class SimulatedGroup(dist.ProcessGroup):
         self.has_communicator = False
 
     def getBackendName(self) -> str:
+        # DDP's C++ logger takes a group of that name apart.
+        return "simulated gloo" if self.backend == "gloo" else self.backend
+
+    def name(self) -> str:
         return self.backend
 
     def getGroupName(self) -> str:
@@ -78,7 +82,7 @@ class SimulatedGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self.description = description
 
-    name = _get_backend_name = getBackendName
+    _get_backend_name = name
     _set_group_name, _set_group_desc = setGroupName, setGroupDesc
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
 
@@ -190,12 +194,12 @@ class SimulatedGroup(dist.ProcessGroup):
                 raise RuntimeError("Split sizes doesn't match total dim 0 size")
             if not splits and len(tensor) % len(self.ranks):
                 raise RuntimeError("Tensor's dim 0 does not divide equally across group size")
-        traffic.note_all_to_all(self.ranks, send)
+        traffic.note_all_to_all(self.ranks, send, len(target))
         exchange.all_to_all(target, source, self.ranks, self.me, receive, send)
         return self._issue("all_to_all", [target], [source])
 
     def alltoall(self, targets: Tensors, sources: Tensors, opts: Any = None) -> Work:
-        traffic.note_all_to_all(self.ranks, [source.numel() for source in sources])
+        traffic.note_all_to_all(self.ranks, [source.numel() for source in sources], sum(map(torch.numel, targets)))
         for target, rank in zip(targets, self.ranks, strict=True):
             exchange.all_gather(target, sources[self.me], [rank])
         return self._issue("all_to_all", targets, sources)

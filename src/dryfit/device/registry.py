@@ -10,7 +10,7 @@ import torch
 
 from dryfit.device import host, kernels, reading, resizing, transfers
 from dryfit.device.host import Kernel
-from dryfit.device.operators import Operator, operator_named
+from dryfit.device.operators import HOST_KEYS, Operator, operator_named
 
 _VIEWS = {"view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"}
 _METADATA_ONLY = _VIEWS | {"is_set_to", "_fused_sdp_choice"}
@@ -41,7 +41,6 @@ _SPECIAL: dict[str, Kernel] = {
     "resize_": resizing.resize_,
     "_amp_foreach_non_finite_check_and_unscale_": kernels.unscale,
 }
-_HOST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 @cache
@@ -84,7 +83,7 @@ def _on_host(qualified: str, simulated: Kernel) -> Kernel:
 
 def _with_host_kernel(qualified: str) -> Callable[..., Any]:
     original = torch.library.get_kernel(qualified, "CPU")
-    return lambda *args, **kwargs: original.call_boxed(_HOST_KEYS, *args, **kwargs)
+    return lambda *args, **kwargs: original.call_boxed(HOST_KEYS, *args, **kwargs)
 
 
 def _cuda_operators() -> set[str]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from dryfit.device.content import BLANK, computing
-from dryfit.device.operators import Arguments, Keywords, Operator
+from dryfit.device.operators import HOST_KEYS, Arguments, Keywords, Operator
 from dryfit.device.state import native
 from dryfit.device.storage import (
     Block,
@@ -19,14 +19,13 @@ from dryfit.device.storage import (
     tensor_over,
 )
 
-_HOST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # It only writes metadata while the storage is large enough, so it serves any device.
 _host_set = torch.library.get_kernel("aten::set_.source_Storage_storage_offset", "CPU")
 
 
 def _point(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Any, stride: Any) -> torch.Tensor:
     with native:
-        _host_set.call_boxed(_HOST_KEYS, tensor, storage, offset, shape, stride)
+        _host_set.call_boxed(HOST_KEYS, tensor, storage, offset, shape, stride)
     return tensor
 
 

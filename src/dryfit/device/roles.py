@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dryfit.device.state import sim
 from dryfit.device.storage import Block, block_of
 
 _modules: dict[int, weakref.ref[torch.nn.Module]] = {}
+names = WeakIdKeyDictionary()
 optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
@@ -27,15 +29,20 @@ def plain_tensors(item: Any) -> Iterator[torch.Tensor]:
             yield from plain_tensors(part)
 
 
-def assign(items: Iterable[Any], role: str) -> list[Block]:
-    found = {}
+def assign(items: Iterable[Any], role: str, module: str | None = None) -> list[Block]:
+    found = []
     for tensor in plain_tensors(list(items)):
         block = block_of(tensor)
-        if block is not None and block.allocation is not None:
-            found[block.address] = block
-            if block.allocation.role != "gathered_parameter":
-                block.allocation.role = role
-    return list(found.values())
+        if block is None or block.allocation is None:
+            continue
+        found.append(block)
+        allocation = block.allocation
+        if allocation.role != "gathered_parameter":
+            allocation.role = role
+        # A flat buffer that many parameters share belongs to none of them.
+        if module is not None and 2 * tensor.nbytes > block.nbytes:
+            allocation.tag = allocation.tag._replace(module=module, shape=tuple(tensor.shape))
+    return found
 
 
 def mark_gradient(parameter: torch.Tensor) -> None:
@@ -54,37 +61,53 @@ def find_modules() -> None:
 
 
 def parameters() -> list[torch.Tensor]:
-    found = {id(item): item for owned in _members("_parameters") for item in owned if item is not None}
+    found = {id(item): item for item, _ in _members("_parameters")}
     for optimizer in optimizers:
         found |= {id(item): item for group in optimizer.param_groups for item in group["params"]}
     return list(found.values())
 
 
-def _members(kind: str) -> Iterator[Any]:
+def _members(kind: str) -> Iterator[tuple[torch.Tensor, str | None]]:
+    """Parameters or buffers, each with its module's name."""
     for key, reference in list(_modules.items()):
         module = reference()
         if module is None:
             del _modules[key]
-        else:
-            yield vars(module).get(kind, {}).values()
+        elif owned := vars(module).get(kind):
+            yield from ((item, names.get(module)) for item in owned.values() if item is not None)
+
+
+def _owner(parameter: Any) -> str | None:
+    for tensor in plain_tensors(parameter):
+        block = block_of(tensor)
+        if block is not None and block.allocation is not None:
+            return block.allocation.tag.module or None
+    return None
 
 
 def mark_gradients() -> None:
-    assign([parameter.grad for parameter in parameters() if parameter.is_leaf], "gradient")
+    for parameter in parameters():
+        if parameter.is_leaf and parameter.grad is not None:
+            assign([parameter.grad], "gradient", _owner(parameter))
 
 
 def mark_lasting() -> dict[str, int]:
     """Mark what lasts from step to step, and count what of it is on the device."""
-    assign([item for owned in _members("_buffers") for item in owned], "buffer")
-    state = assign([list(optimizer.state.values()) for optimizer in optimizers], "optimizer")
-    weights = assign(parameters(), "parameter")
+    for buffer, module in _members("_buffers"):
+        assign([buffer], "buffer", module)
+    weights = [block for item, module in _members("_parameters") for block in assign([item], "parameter", module)]
+    state = []
+    for optimizer in optimizers:
+        weights += assign((group["params"] for group in optimizer.param_groups), "parameter")
+        for parameter, own in optimizer.state.items():
+            state += assign([own], "optimizer", _owner(parameter))
     return {"parameter_bytes": _on_device(weights), "optimizer_bytes": _on_device(state)}
 
 
 def _on_device(blocks: list[Block]) -> int:
     return sum(
         block.nbytes
-        for block in blocks
+        for block in set(blocks)
         if (not block.on_host or sim.kind == "cpu")
         and block.allocation is not None
         and block.allocation.role != "gathered_parameter"

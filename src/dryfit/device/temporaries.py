@@ -200,5 +200,23 @@ def _rms_norm_backward(
     )
 
 
+def _gru_cell(hx: torch.Tensor, **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return hx.new_empty(hx.shape), hx.new_empty(hx.shape[0], 5 * hx.shape[1])
+
+
+def _gru_cell_backward(grad_hy: torch.Tensor, has_bias: bool, **_: Any) -> tuple[torch.Tensor | None, ...]:
+    batch, width = grad_hy.shape
+    gates = [grad_hy.new_empty(batch, 3 * width) for _ in range(2)]
+    biases = [grad_hy.new_empty(3 * width) if has_bias else None for _ in range(2)]
+    return *gates, grad_hy.new_empty(batch, width), *biases
+
+
 # Shape functions that replace a meta kernel. Each takes the operator's arguments by name.
-SHAPES: dict[str, Callable[..., Any]] = {"_fused_rms_norm": _rms_norm, "_fused_rms_norm_backward": _rms_norm_backward}
+SHAPES: dict[str, Callable[..., Any]] = {
+    "_fused_rms_norm": _rms_norm,
+    "_fused_rms_norm_backward": _rms_norm_backward,
+    "_cummax_helper": lambda **_: None,
+    "_cummin_helper": lambda **_: None,
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_thnn_fused_gru_cell_backward": _gru_cell_backward,
+}

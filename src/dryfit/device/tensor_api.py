@@ -15,13 +15,14 @@ from dryfit.device.storage import adopt, block_of, block_of_storage, flat_layout
 from dryfit.guard.patching import Patches
 
 _TensorBase, _StorageBase = torch._C.TensorBase, torch._C.StorageBase
+_Device = torch.device
 _true_device = _TensorBase.device.__get__
 
 
 @cache
 def backend() -> torch.device:
     """Where device tensors really are. The Python backend has one device, whatever the rank's index."""
-    return torch.device(torch._C._get_privateuse1_backend_name(), 0)
+    return _Device(torch._C._get_privateuse1_backend_name(), 0)
 
 
 @cache
@@ -35,11 +36,9 @@ def shown(device: torch.device) -> torch.device:
 
 def underneath(device: Any) -> Any:
     """The device that PyTorch is given for the one that the script named. Anything else passes through."""
-    if type(device) is int:
-        device = torch.device(sim.kind, device)
-    elif not isinstance(device, str | torch.device):
+    if sim.kind == "cpu" or type(device) not in (int, str, _Device):
         return device
-    named = torch.device(device)
+    named = _Device(sim.kind, device) if type(device) is int else _Device(device)
     if named.type != sim.kind:
         return device
     check_index(named.index)
@@ -58,6 +57,26 @@ def check_index(index: int | None) -> None:
         sim.device_index, sim.device_chosen = index, True
     else:
         assume(f"a rank has one simulated device: tensors on {sim.kind}:{index} were counted on it too")
+
+
+class _DeviceType(type):
+    """Stands in for ``torch.device``, which would turn a bare index into the backend's own name."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
+        device = _Device(*args, **kwargs)
+        return _Device(sim.kind, device.index) if device.type == backend().type else device
+
+    def __instancecheck__(cls, item: object) -> bool:
+        return type(item) is _Device
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return other in (cls, _Device)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is _Device
+
+    def __hash__(cls) -> int:
+        return hash(_Device)
 
 
 def is_dataless(tensor: torch.Tensor) -> bool:
@@ -97,7 +116,7 @@ def _from_data(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     device = kwargs.get("device")
     is_method = original is _TensorBase.new_tensor
     if device is None:
-        device = args[0].device if is_method else torch.utils._device.CURRENT_DEVICE
+        device = args[0].device if is_method else _default_device()
     if device is not None:
         kwargs["device"] = underneath(device)
     data = args[is_method] if len(args) > is_method else None
@@ -110,6 +129,11 @@ def _from_data(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     adopt(tensor, "torch.tensor", pinned)
     tensor = tensor if target is None else _TensorBase.to(tensor, target)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _default_device() -> torch.device | None:
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), None)
 
 
 def _holds_tensors(data: Any) -> bool:
@@ -238,6 +262,8 @@ def install_surface(patches: Patches) -> None:
         "_make_wrapper_subclass": staticmethod(_wrapper_subclass),
     }.items():
         patches.set(torch.Tensor, name, member)
+    if sim.kind == "cuda":
+        patches.set(torch, "device", _DeviceType("device", (), {"__module__": "torch"}))
     patches.set(torch.UntypedStorage, "device", property(lambda self: shown(_StorageBase.device.__get__(self))))
     patches.set(torch.UntypedStorage, "__new__", staticmethod(_new_storage))
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _grouped)

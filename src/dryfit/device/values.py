@@ -236,7 +236,13 @@ class _Call:
             kwargs |= {"device": torch.device("cpu"), "pin_memory": None}
         if self.op.random and any(parameter.name == "generator" for parameter in self.op.parameters):
             kwargs["generator"] = torch._C.Generator().manual_seed(self.seed)
-        return tensors_in([self.op.overload(*args, **kwargs)])
+        try:
+            return tensors_in([self.op.call(args, kwargs)])
+        except NotImplementedError:
+            if self.op.written_parameters:
+                raise
+            # CUDA takes more dtypes than the CPU does, as in a histogram of integers.
+            return tensors_in([self.op.call(*replace((args, kwargs), torch.Tensor, torch.Tensor.double))])
 
     def _run_uniform(self, source: Source) -> list[torch.Tensor]:
         def one_element(value: Value) -> torch.Tensor:

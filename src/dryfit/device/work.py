@@ -15,7 +15,7 @@ class Work:
             **vars(self),
             "flops": dict(self.flops),
             "collectives": [
-                {"op": op, "group_size": size, "group_stride": stride, "bytes": nbytes, "count": count}
+                {"op": op, "group_size": size, "group_stride": stride, "bytes": nbytes * count, "count": count}
                 for (op, size, stride, nbytes), count in self.collectives.items()
             ],
         }
@@ -25,7 +25,7 @@ class Tally:
     def __init__(self) -> None:
         self.step = Work()
         self.last_step: Work | None = None
-        self.operators: Counter[tuple[str, str, str]] = Counter()
+        self.operators: Counter[tuple[str, str, str, str]] = Counter()
 
     def next_step(self) -> None:
         self.last_step, self.step = self.step, Work()
@@ -34,8 +34,8 @@ class Tally:
         return {
             "work": (self.last_step or self.step).as_dict(),
             "operators": [
-                {"op": op, "module": module, "where": where, "count": count}
-                for (op, module, where), count in self.operators.items()
+                {"op": op, "module": module, "where": where, "phase": phase, "count": count}
+                for (op, module, where, phase), count in self.operators.items()
             ],
         }
 

@@ -13,11 +13,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from dryfit import hooks
-from dryfit.errors import InputError, SimulationError
+from dryfit.errors import SimulationError
 from dryfit.job import Job
+from dryfit.launch.shipping import ship
 from dryfit.launch.supervisor import Supervisor
 
 
@@ -104,13 +103,7 @@ class Launcher:
             server = self._servers.get(key) or self._servers.setdefault(key, Server())
         # Hooks that the caller has registered hold in its ranks too.
         callables = function, hooks.fake_ops, hooks.environment_patches
-        try:
-            pickled = cloudpickle.dumps(callables)
-        except (pickle.PicklingError, TypeError) as error:
-            raise InputError(
-                f"The function cannot be sent to the simulation's process: {error}. "
-                "Create such objects inside the function."
-            ) from None
+        pickled = ship(callables)
         path = sys.path if any(callables) else None
         request = {"job": pickle.dumps(job), "quiet": quiet, "folder": os.getcwd(), "callables": pickled, "path": path}
         supervisor = Supervisor(job, lambda own: server.fork(request | own), staging, usable_cores(), on_progress)

@@ -25,6 +25,8 @@ from dryfit.job import Job
 from dryfit.launch.link import Link
 from dryfit.trace import write_snapshot
 
+_AUTO_RANKS = "no stage, uneven shard or hot expert was seen to set them apart"
+
 
 class Rank:
     def __init__(self, job: Job, request: dict[str, Any], connection: Connection) -> None:
@@ -113,6 +115,7 @@ class Rank:
             "routing": job.moe_routing.model_dump(mode="json"),
             "launch_id": self.request["launch_id"],
             "held_back": held_back,
+            "ranks_note": _AUTO_RANKS if job.dry_run.ranks == "auto" else "they were not asked for",
         }
         path = self.link.ask("ready to save")
         if path is not None:
@@ -155,7 +158,7 @@ def _failure_text(error: BaseException) -> str:
         return str(error)
     if isinstance(error, SystemExit):
         return f"The script exited with {'status ' if isinstance(error.code, int) else ''}{error.code}."
-    return _traceback_text(error)
+    return "\n\n".join(filter(None, (_traceback_text(error), integrations.explain_failure(error))))
 
 
 def _traceback_text(error: BaseException) -> str:

@@ -1,0 +1,95 @@
+"""Kernels are chosen as CUDA chooses them, with the memory that they take."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from simulated import MIB, dry_run, said
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def attention_kernel(dtype=torch.bfloat16, width=64, key_heads=4, **options):
+    query = torch.randn(1, 4, 128, width, device="cuda", dtype=dtype, requires_grad=True)
+    key = torch.randn(1, key_heads, 128, width, device="cuda", dtype=dtype, requires_grad=True)
+    output = F.scaled_dot_product_attention(query, key, key, enable_gqa=key_heads != 4, **options)
+    output.sum().backward()
+    assert output.shape == query.grad.shape == query.shape and key.grad.shape == key.shape
+    return next((name for name in ("Flash", "Efficient", "Cudnn") if name in output.grad_fn.name()), "Math")
+
+
+def test_attention_on_ampere():
+    def script():
+        mask = torch.ones(128, 128, dtype=torch.bool, device="cuda")
+        assert attention_kernel() == attention_kernel(key_heads=2, is_causal=True) == "Flash"
+        assert attention_kernel(torch.float32) == attention_kernel(attn_mask=mask) == "Efficient"
+        assert attention_kernel(width=512) == "Efficient"
+        assert attention_kernel(torch.float64) == attention_kernel(torch.float32, key_heads=2) == "Math"
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+            assert attention_kernel() == "Cudnn"
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION), pytest.raises(RuntimeError, match="No available kernel"):
+            attention_kernel(torch.float32)
+
+    assert "quadratic" in said(dry_run(script, gpu="a100-40gb"))
+
+
+def test_attention_on_hopper():
+    def script():
+        assert attention_kernel() == "Cudnn" and attention_kernel(width=256) == "Flash"
+
+    dry_run(script)
+
+
+def test_dropout_and_rms_norm_are_single_kernels():
+    def script():
+        x = torch.randn(1024, 1024, device="cuda", requires_grad=True)
+        dropped = F.dropout(x, 0.1)
+        assert torch.cuda.memory_allocated() == 9 * MIB  # a bool mask, where the CPU keeps floats
+        normed = F.rms_norm(dropped, (1024,), torch.ones(1024, device="cuda", requires_grad=True))
+        assert torch.cuda.max_memory_allocated() < 13.1 * MIB
+        normed.sum().backward()
+
+    dry_run(script)
+
+
+@pytest.mark.parametrize(("options", "temporaries"), [({}, 8), ({"fused": True}, 0), ({"foreach": False}, 3)])
+def test_optimizer_temporaries(options, temporaries):
+    def script():
+        weights = [torch.nn.Parameter(torch.randn(MIB // 4, device="cuda")) for _ in range(8)]
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        torch.optim.AdamW(weights, **options).step()
+
+    assert dry_run(script).ranks[0].peak_allocated_bytes // MIB == 32 + temporaries
+
+
+@pytest.mark.parametrize(("gpu", "workspace"), [("a100-40gb", 8_519_680), ("h100-80gb", 32 * MIB)])
+def test_cublas_keeps_a_workspace_for_forward_and_one_for_backward(gpu, workspace):
+    def script():
+        x = torch.randn(8, 8, device="cuda", requires_grad=True)
+        (x @ x).sum().backward()
+        del x
+        assert torch.cuda.memory_allocated() == 2 * workspace
+
+    dry_run(script, gpu=gpu)
+
+
+def test_common_layers_run_and_unmodelled_workspaces_are_declared():
+    def script():
+        nn = torch.nn
+        images = nn.Sequential(
+            nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.GroupNorm(2, 8), nn.Upsample(scale_factor=2),
+            nn.ConvTranspose2d(8, 4, 3), nn.AdaptiveAvgPool2d(2), nn.PReLU(),
+        )  # fmt: skip
+        images.cuda()(torch.randn(2, 3, 16, 16, device="cuda")).sum().backward()
+        sequence = torch.randn(5, 2, 16, device="cuda")
+        for recurrent in (nn.LSTM, nn.GRU, nn.RNN):
+            recurrent(16, 16, 2).cuda()(sequence)[0].sum().backward()
+        transformer = nn.Transformer(16, 2, 1, 1, 32).cuda()
+        transformer(sequence, sequence, tgt_mask=transformer.generate_square_subsequent_mask(5).cuda()).sum().backward()
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).cuda().eval()
+        with torch.inference_mode():
+            assert encoder(sequence).shape == sequence.shape
+            padding = torch.zeros(5, 2, dtype=torch.bool, device="cuda")
+            assert encoder(sequence, src_key_padding_mask=padding).shape == sequence.shape
+
+    text = said(dry_run(script))
+    assert "convolution workspace" in text and "RNN" in text

@@ -1,0 +1,200 @@
+"""PyTorch's own distributed wrappers on the simulated world."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from simulated import MIB, dry_run
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+WEIGHTS = 16 * MIB
+
+
+def model(width=1024):
+    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(4))).cuda()
+
+
+def train(module, optimizer=None, width=1024):
+    optimizer = optimizer or torch.optim.AdamW(module.parameters())
+    while True:
+        module(torch.randn(8, width, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_collectives_take_peers_to_hold_the_same():
+    def script():
+        dist.init_process_group("nccl", device_id=torch.device("cuda", 2))
+        assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (2, 4, "nccl")
+        x = torch.arange(4, device="cuda")
+        gathered, part, swapped = x.new_empty(16), x.new_empty(1), torch.empty_like(x)
+        dist.all_gather_into_tensor(gathered, x)
+        dist.reduce_scatter_tensor(part, x)
+        dist.all_to_all_single(swapped, x)
+        dist.all_reduce(x, group=dist.new_group([0, 2]), async_op=True).wait()
+        assert (gathered.tolist(), part.item(), swapped.tolist()) == ([0, 1, 2, 3] * 4, 8, [2] * 4)
+        assert x.tolist() == [0, 2, 4, 6]
+        objects = [None] * 4
+        dist.all_gather_object(objects, {"loss": 1})
+        assert objects == [{"loss": 1}] * 4
+        dist.barrier()
+        with pytest.raises(RuntimeError, match="cpu"):
+            dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
+        dist.destroy_process_group()
+
+    dry_run(script, world=4, ranks=[2])
+
+
+def test_objects_and_integers_really_come_from_the_sender():
+    def script():
+        dist.init_process_group("nccl")
+        first = dist.get_rank() == 0
+        settings, mine = [{"run": "abc"} if first else None], [None]
+        dist.broadcast_object_list(settings)
+        dist.scatter_object_list(mine, ["a", "b", "c"] if first else None)
+        assert settings == [{"run": "abc"}] and mine == ["abc"[dist.get_rank()]]
+        shape = torch.tensor([7, 9] if first else [0, 0], device="cuda")
+        if first:
+            dist.send(shape, 2)
+        else:
+            dist.recv(shape, 0)
+        assert shape.tolist() == [7, 9]
+
+    assert [rank.rank for rank in dry_run(script, world=3, ranks=[2]).ranks] == [2]
+
+
+def test_a_collective_holds_its_input_until_the_wait():
+    def script():
+        dist.init_process_group("nccl")
+        output = torch.empty(MIB, device="cuda")
+        work = dist.reduce_scatter_tensor(output, torch.empty(4 * MIB, device="cuda"), async_op=True)
+        assert torch.cuda.memory_allocated() == 20 * MIB
+        work.wait()
+        assert torch.cuda.memory_allocated() == 4 * MIB
+
+    dry_run(script, world=4)
+
+
+def ddp():
+    train(nn.parallel.DistributedDataParallel(model(), device_ids=[0], find_unused_parameters=True))
+
+
+def zero():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    module = nn.parallel.DistributedDataParallel(model(), gradient_as_bucket_view=True, static_graph=True)
+    train(module, ZeroRedundancyOptimizer(module.parameters(), torch.optim.AdamW))
+
+
+def fsdp1():
+    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    module = FullyShardedDataParallel(
+        model(),
+        auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
+        mixed_precision=MixedPrecision(torch.bfloat16),
+        device_id=0,
+        sync_module_states=True,
+        use_orig_params=True,
+    )
+    train(module)
+
+
+def fsdp2(width=1024):
+    from torch.distributed.fsdp import fully_shard
+
+    module = model(width)
+    for part in (*module, module):
+        fully_shard(part)
+    train(module, width=width)
+
+
+def tensor_parallel():
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    plan = {str(index): RowwiseParallel() if index % 2 else ColwiseParallel() for index in range(4)}
+    train(parallelize_module(model(), init_device_mesh("cuda", (4,)), plan))
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "weights", "state"), [(ddp, 1, 1), (zero, 1, 4), (fsdp1, 4, 4), (fsdp2, 4, 4), (tensor_parallel, 4, 4)]
+)
+def test_wrappers_shard_what_they_should(wrapper, weights, state):
+    def script():
+        dist.init_process_group("nccl")
+        wrapper()
+
+    (rank,) = dry_run(script, world=4).ranks
+    assert (rank.parameter_bytes, rank.optimizer_bytes) == (WEIGHTS // weights, 2 * WEIGHTS // state)
+    assert sum(rank.at_peak.values()) == rank.peak_allocated_bytes
+
+
+def test_auto_finds_the_short_shard():
+    def script():
+        dist.init_process_group("nccl")
+        fsdp2(width=1021)
+
+    assert [rank.rank for rank in dry_run(script, world=4).ranks] == [0, 3]
+
+
+def test_context_parallel():
+    def script():
+        from torch.distributed.tensor.experimental import context_parallel
+
+        mesh = init_device_mesh("cuda", (4,))
+        inputs = [torch.randn(1, 8, 4096, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+        with context_parallel(mesh, buffers=inputs, buffer_seq_dims=[2, 2, 2], no_restore_buffers=set(inputs)):
+            output = nn.functional.scaled_dot_product_attention(*(x.requires_grad_() for x in inputs), is_causal=True)
+            output.sum().backward()
+        assert output.shape == (1, 8, 1024, 64)
+
+    assert len(dry_run(script, world=4).ranks) == 1
+
+
+def pipeline():
+    """Stage shapes are not given, so the stages have to tell one another."""
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    dist.init_process_group("nccl")
+    rank = dist.get_rank()
+    layer = nn.Linear(256 * (rank + 1), 256 * (rank + 2), bias=False).cuda()
+    stage = PipelineStage(layer, rank, 3, torch.device("cuda"))
+    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    optimizer = torch.optim.SGD(layer.parameters())
+    while True:
+        inputs = [torch.randn(8, 256, device="cuda")] * (rank == 0)
+        schedule.step(*inputs, target=torch.randn(8, 1024, device="cuda") if rank == 2 else None)
+        optimizer.step()
+
+
+def test_auto_finds_every_pipeline_stage():
+    assert [rank.parameter_bytes for rank in dry_run(pipeline, world=3).ranks] == [MIB // 2, 3 * MIB // 2, 3 * MIB]
+
+
+def test_one_stage_alone_gets_its_shapes_from_the_others():
+    assert [rank.rank for rank in dry_run(pipeline, world=3, ranks=[1]).ranks] == [1]
+
+
+def test_auto_finds_the_hot_expert():
+    def script():
+        dist.init_process_group("nccl")
+        send = torch.randn(64, 8, device="cuda").topk(1).indices.flatten().bincount(minlength=8)
+        receive = torch.empty_like(send)
+        dist.all_to_all_single(receive, send)
+        rows = torch.empty(receive.sum().item(), 4096, device="cuda")
+        dist.all_to_all_single(rows, torch.empty(64, 4096, device="cuda"), receive.tolist(), send.tolist())
+
+    assert dry_run(script, world=8, routing={"mode": "hotspot", "hotspot_expert": 5}).worst_rank == 5
+
+
+def test_spawned_workers_stay_in_the_simulation():
+    def worker(rank, world):
+        dist.init_process_group("nccl", init_method="tcp://localhost:1", rank=rank, world_size=world)
+        torch.empty(MIB * (rank + 1), device=rank)
+
+    def script():
+        torch.multiprocessing.spawn(worker, args=(2,), nprocs=torch.cuda.device_count())
+
+    assert [rank.peak_allocated_bytes for rank in dry_run(script, world=2, ranks="all").ranks] == [4 * MIB, 8 * MIB]
