@@ -78,5 +78,5 @@ def test_a_run_overruns_exactly_when_a_real_device_would_raise(conf, mebibytes, 
     perform(script, going_on)
     perform(script, raising)
     stats = raising.memory_stats()
-    assert going_on.overran == (stats["num_ooms"] > 0)
+    assert (going_on.overrun_bytes > 0) == (stats["num_ooms"] > 0)
     assert stats["reserved_bytes"]["all"]["peak"] <= mebibytes * MIB

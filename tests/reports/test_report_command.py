@@ -73,6 +73,17 @@ def test_past_capacity_it_says_by_how_much(dryfit, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("later", "status"), [(10, 0), (60, 3)])
+def test_a_memory_fraction_binds_from_when_it_is_set(dryfit, tmp_path, later, status):
+    recorder = Recorder("", 100 * MIB)
+    recorder.free(recorder.allocate(80 * MIB, 0, TAG, "activation"))
+    recorder.empty_cache()
+    recorder.set_memory_fraction(0.5)
+    recorder.allocate(later * MIB, 0, TAG, "activation")
+    run = save_run(tmp_path / "run", recorder.snapshot({"rank": 0}, {}))
+    assert dryfit("report", run).status == dryfit("replay", run).status == status
+
+
 def test_fragmentation_is_named_and_the_suggested_replay_cures_it(dryfit, tmp_path):
     recorder = Recorder("", 150 * MIB)
     recorder.free(recorder.allocate(100 * MIB, 0, TAG, "activation"))

@@ -69,7 +69,7 @@ def test_a_capacity_lowered_late_counts_from_the_start():
         recorder.free(recorder.allocate(size * MIB, 0, TAG, "other"))
     recorder.set_capacity(100 * MIB)
     summary = recorder.snapshot({}, {})["summary"]
-    assert (summary["peak_reserved_bytes"], summary["flushes"], summary["overran"]) == (80 * MIB, 1, False)
+    assert (summary["peak_reserved_bytes"], summary["flushes"], summary["overrun_bytes"]) == (80 * MIB, 1, 0)
 
 
 def test_the_cpu_has_no_rounding_and_no_cache():

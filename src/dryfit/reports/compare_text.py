@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 
 from dryfit.reports.compare import Change, Comparison, Reconciliation
@@ -39,7 +39,7 @@ def _sections(comparison: Comparison, limit: int | None) -> Iterator[RenderableT
         elif changes is not None:
             yield plain(f"Nothing moved by {name}.")
     if comparison.notes:
-        yield plain("\n").join(plain(note, "dim") for note in comparison.notes)
+        yield Group(*(plain(note, "dim") for note in comparison.notes))
     if comparison.tolerance is not None:
         bound = f"the tolerance of {comparison.tolerance * 100:g}%"
         if comparison.within_tolerance:

@@ -1,6 +1,7 @@
 """The figures of a saved run or real snapshot, had it met other allocator settings or another device."""
 
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from dryfit.allocator import parse_alloc_conf
@@ -61,7 +62,8 @@ def _replay_rank(source: Source, metadata: Row, alloc_conf: str | None, device: 
         notes.append(f"The model placed {len(pairs) - matched} of {len(pairs)} blocks elsewhere than the recording")
     summary |= summarize(timeline.trace) | {
         "usable_bytes": timeline.usable_bytes,
-        "overran": timeline.overran,
+        "capacity_bytes": capacity,
+        "overrun_bytes": timeline.overrun_bytes,
         "failed_request_shortfall_bytes": summary["failed_request_shortfall_bytes"],
         "assumptions": [
             *({"where": "replay", "what": note} for note in notes),
@@ -78,7 +80,7 @@ def _replay_rank(source: Source, metadata: Row, alloc_conf: str | None, device: 
     }
     if summary.get("ended") == "oom" and (device or not same):
         # What the job would have asked for after its failure is unknown, so only an overrun is a verdict.
-        summary |= {"ended": None} if timeline.overran else {"ended": None, "usable_bytes": None}
+        summary |= {"ended": None} if timeline.overrun_bytes else {"ended": None, "usable_bytes": None}
     return judge(metadata, summary)
 
 
@@ -88,9 +90,12 @@ def _limits(source: Source, same_settings: bool, device: DeviceSpec | None) -> l
         limits.append("The recording stops where it ran out of memory: the rest of the step is missing")
     if device is not None:
         limits.append(f"Only the capacity is {device.name}'s: kernels and workspaces are those of the recording")
+    actions = [action for action, _ in source.trace.events]
+    if (device is not None or not same_settings) and (ev.RETRY, ev.COMPLETE) in pairwise(actions):
+        limits.append("Delayed frees that a full device waited for complete just as early here, so the peak may be low")
     if source.from_gpu and not same_settings:
         if source.trace.start:
             limits.append("The cache starts afresh, so fragmentation from before the recording is left out")
-        if any(action == ev.EMPTY_CACHE for action, _ in source.trace.events):
+        if ev.EMPTY_CACHE in actions:
             limits.append("Each recorded flush is repeated as empty_cache(), though it may have been a retry")
     return limits

@@ -91,9 +91,12 @@ def judge(metadata: Row, summary: Row) -> Rank:
         fits, headroom = True, headroom and max(headroom, 0)
     elif headroom is None:
         fits = None
+    elif summary["overrun_bytes"]:
+        fits, headroom = False, headroom if headroom < 0 else -summary["overrun_bytes"]
     else:
-        fits = headroom >= 0 and not summary.get("overran")
-        headroom = headroom if fits else min(headroom, -1)
+        # A memory fraction binds only from when it was set, but the capacity always.
+        fits = summary["capacity_bytes"] is None or summary["peak_reserved_bytes"] <= summary["capacity_bytes"]
+        headroom = max(headroom, 0) if fits else headroom
     verdict = {"fits": fits, "headroom_bytes": headroom, "usable_bytes": usable}
     return Rank.model_validate({"rank": 0, **metadata, **summary, **verdict})
 

@@ -11,7 +11,7 @@ EXPANDABLE = "expandable_segments:True"
 # What the role is called in a sentence, and what makes it smaller.
 REMEDIES = {
     "activation": ("activations", "activation checkpointing, a smaller micro-batch or context parallelism"),
-    "temporary": ("temporaries", "a smaller micro-batch, a chunked loss or a fused optimizer"),
+    "temporary": ("temporaries", "a smaller micro-batch or a chunked loss"),
     "optimizer": ("optimizer state", "sharding over more devices, offload or a lighter optimizer"),
     "parameter": ("parameters", "sharding over more devices or offload"),
     "gradient": ("gradients", "sharding over more devices, offload or LoRA"),
@@ -84,6 +84,8 @@ def largest_cause(rank: Rank) -> str | None:
         cause = f"Largest cause: {format_bytes(top.bytes)} allocated at {top.where}."
     else:
         name, remedy = REMEDIES.get(role, (f"{role} tensors", ""))
+        if role == "temporary" and rank.peak_phase == "optimizer":
+            remedy = "a fused optimizer, which needs none"
         share = size / max(rank.peak_allocated_bytes, 1)
         cause = f"Largest cause: {name}, {format_bytes(size)} ({share:.0%} of the peak)."
         cause += f" Try {remedy}." if remedy else ""

@@ -57,7 +57,7 @@ class Recorder(Timeline):
                 **figures,
                 "capacity_bytes": self._capacity,
                 "usable_bytes": self.usable_bytes,
-                "overran": final.overran,
+                "overrun_bytes": final.overrun_bytes,
                 "assumptions": [
                     {"where": where, "what": what, "count": count} for (where, what), count in assumptions.items()
                 ],

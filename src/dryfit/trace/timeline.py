@@ -42,7 +42,7 @@ class Timeline:
         self._waiting: dict[int, deque[Allocation]] = {}
         self._phase: Phase | None = None
         self.allocated_bytes = 0
-        self.overran = False
+        self.overrun_bytes = 0  # what the first request past the capacity lacked
         self.set_capacity(capacity_bytes)
 
     @property
@@ -179,7 +179,7 @@ class Timeline:
 
     def _run_out(self, size: int, stream: int) -> None:
         if not self._raise_on_oom:
-            self.overran = True
+            self.overrun_bytes = self.overrun_bytes or self.reserved_bytes + size - self._limit
             return
         free = max(self._limit - self.reserved_bytes, 0)
         self._events.append((ev.OOM, Span(free, size, stream)))
