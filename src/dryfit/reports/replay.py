@@ -62,6 +62,7 @@ def _replay_rank(source: Source, metadata: Row, alloc_conf: str | None, device: 
         notes.append(f"The model placed {len(pairs) - matched} of {len(pairs)} blocks elsewhere than the recording")
     summary |= summarize(timeline.trace) | {
         "usable_bytes": timeline.usable_bytes,
+        "growth": summary["growth"],
         "capacity_bytes": capacity,
         "overrun_bytes": timeline.overrun_bytes,
         "failed_request_shortfall_bytes": summary["failed_request_shortfall_bytes"],

@@ -37,6 +37,7 @@ class Growth(Frozen):
 
     where: str
     called_from: tuple[str, ...]
+    held_at: str | None = None  # the statement that most likely keeps them
     module: str
     op: str
     memory: str

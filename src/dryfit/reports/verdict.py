@@ -62,11 +62,12 @@ def warnings(run: Run) -> list[str]:
     growing = max((other for other in run.ranks if other.growth), key=_growth_per_step, default=None)
     if growing is not None:
         first, others = growing.growth[0], len(growing.growth) - 1
-        more = f" and more from {others} other line{'s' * (others > 1)}" if others else ""
+        more = f"; more from {others} other line{'s' * (others > 1)}" if others else ""
+        held = f", likely kept by {first.held_at}" if first.held_at else ""
         on = f" on rank {growing.rank}" if len(run.ranks) > 1 else ""
         found.append(
             f"{first.memory.capitalize()} memory grows every step{on}: {format_bytes(first.bytes_per_step)} "
-            f"from {first.where}{more}. A longer run may need more than is shown."
+            f"from {first.where}{held}{more}. A longer run may need more than is shown."
         )
     return found
 

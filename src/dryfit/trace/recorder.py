@@ -43,14 +43,14 @@ class Recorder(Timeline):
         """The content of memory.pickle."""
         with collector_paused():
             final: Timeline = self
-            figures = summarize(self.trace)
+            figures = summarize(self.trace, read_source=True)
             if self._capacity_mattered(figures):
                 # Each new communicator lowers the capacity. The verdict counts them all from the start.
                 final = Timeline(
                     self.trace.alloc_conf, self._capacity, False, self._caching, self._allocator.device_bytes
                 )
                 replay_requests(self.trace, final)
-                figures = summarize(final.trace)
+                figures = summarize(final.trace, read_source=True)
             assumptions = self._assumptions + Counter(("alloc_conf", caveat) for caveat in self.caveats)
             summary = {
                 **summary,

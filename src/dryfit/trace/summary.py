@@ -3,12 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from dryfit.trace import events as ev
-from dryfit.trace.events import Allocation, Phase, Trace, alive_at
-from dryfit.trace.sites import Sites, label, user_lines
+from dryfit.trace.events import Allocation, Phase, Tag, Trace, alive_at
+from dryfit.trace.holders import find_holder
+from dryfit.trace.sites import Sites, label, user_lines, where
 
 LISTED = 10
 STEPS_TO_SEE_GROWTH = 3  # the first step builds optimizer state, and one rise proves nothing
@@ -20,12 +22,14 @@ class Peak(NamedTuple):
     moment: int = -1
 
 
+@lru_cache(maxsize=1 << 16)
 def fold_layers(module: str) -> str:
     """`layers.3.mlp` becomes `layers.*.mlp`."""
     return LAYER_NUMBER.sub("*", module)
 
 
-def summarize(trace: Trace) -> dict[str, Any]:
+def summarize(trace: Trace, read_source: bool = False) -> dict[str, Any]:
+    """`read_source` is for the process that ran the code: elsewhere the files may differ."""
     figures, peak, host_peak = _peaks(trace)
     on_device, on_host = trace.allocations(), trace.allocations(host=True)
     alive = alive_at(on_device, peak.moment)
@@ -34,7 +38,8 @@ def summarize(trace: Trace) -> dict[str, Any]:
     if not any(subject.phase == "optimizer" for _, subject in phases):
         step = None
     ends = _step_ends(phases, len(trace.events))
-    growth = [*_growth(on_device, ends, "device"), *_growth(on_host, ends, "host")]
+    growth = sorted([*_growth(on_device, ends, "device"), *_growth(on_host, ends, "host")], key=lambda row: -row[0])
+    loop_functions = _loop_functions(on_device) if growth and read_source else None
     return {
         **figures,
         "peak_bytes": peak.bytes,
@@ -46,7 +51,7 @@ def summarize(trace: Trace) -> dict[str, Any]:
         "host_at_peak": _by_role(alive_at(on_host, host_peak.moment)),
         "rounding_bytes": sum(allocation.size - allocation.nbytes for allocation in alive),
         "largest": _largest(alive),
-        "growth": sorted(growth, key=lambda row: -row["bytes_per_step"])[:LISTED],
+        "growth": [_describe_growth(*row, loop_functions) for row in growth[:LISTED]],
         "growth_checked": len(ends) >= STEPS_TO_SEE_GROWTH,
         "alloc_conf": trace.alloc_conf,
         "caching": trace.caching,
@@ -119,15 +124,29 @@ def _by_role(allocations: list[Allocation]) -> dict[str, int]:
 
 def _largest(alive: list[Allocation]) -> list[dict[str, Any]]:
     """Equal tensors of repeated layers count as one entry."""
-    where = Sites()
-    groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    site_of = Sites()
+    groups: dict[tuple[Any, ...], list[Allocation]] = defaultdict(list)
     for allocation in alive:
         tag = allocation.tag
-        key = (tag.op, tuple(tag.shape), tag.dtype, fold_layers(tag.module), allocation.role, where(tag.frames))
-        groups[(*key, allocation.nbytes)].append(allocation.size)
-    names = ("op", "shape", "dtype", "module", "role", "where")
-    largest = sorted(groups.items(), key=lambda group: -sum(group[1]))[:LISTED]
-    return [{**dict(zip(names, key, strict=False)), "bytes": sum(sizes), "count": len(sizes)} for key, sizes in largest]
+        key = (tag[:3], fold_layers(tag.module), allocation.role, site_of(tag.frames), allocation.nbytes)
+        groups[key].append(allocation)
+    rows = []
+    for group in sorted(groups.values(), key=lambda group: -sum(each.size for each in group))[:LISTED]:
+        tag = group[0].tag
+        one_module = all(each.tag.module == tag.module for each in group)
+        rows.append(
+            {
+                "bytes": sum(each.size for each in group),
+                "count": len(group),
+                "op": tag.op,
+                "shape": tag.shape,
+                "dtype": tag.dtype,
+                "module": tag.module if one_module else fold_layers(tag.module),
+                "role": group[0].role,
+                "where": site_of(tag.frames),
+            }
+        )
+    return rows
 
 
 def _step_ends(phases: list[tuple[int, Phase]], length: int) -> list[int]:
@@ -137,18 +156,18 @@ def _step_ends(phases: list[tuple[int, Phase]], length: int) -> list[int]:
     return ends
 
 
-def _growth(allocations: list[Allocation], ends: list[int], memory: str) -> Iterator[dict[str, Any]]:
+def _growth(allocations: list[Allocation], ends: list[int], memory: str) -> Iterator[tuple[int, str, Tag]]:
     """The lines whose live tensors took more room at the end of each step than of the one before."""
     if len(ends) < STEPS_TO_SEE_GROWTH:
         return
     ends = ends[-2 * STEPS_TO_SEE_GROWTH :]
-    where = Sites()
+    site_of = Sites()
     held: dict[str, list[int]] = defaultdict(lambda: [0] * len(ends))
     counts: dict[str, list[int]] = defaultdict(lambda: [0] * len(ends))
     newest: dict[str, Allocation] = {}
     for position, end in enumerate(ends):
         for allocation in alive_at(allocations, end - 1):
-            site = where(allocation.tag.frames)
+            site = site_of(allocation.tag.frames)
             held[site][position] += allocation.nbytes
             counts[site][position] += 1
             newest[site] = allocation
@@ -157,12 +176,25 @@ def _growth(allocations: list[Allocation], ends: list[int], memory: str) -> Iter
         more_tensors = all(after > before for before, after in pairwise(counts[site]))
         # Batches of varying length can rise by chance, but neither in number nor evenly.
         if min(rises) > 0 and (more_tensors or len(rises) == 1):
-            tag = newest[site].tag
-            yield {
-                "where": site,
-                "called_from": [label(frame) for frame in user_lines(tag.frames)[1:]],
-                "module": fold_layers(tag.module),
-                "op": tag.op,
-                "memory": memory,
-                "bytes_per_step": (sizes[-1] - sizes[0]) // (len(sizes) - 1),
-            }
+            yield (sizes[-1] - sizes[0]) // (len(sizes) - 1), memory, newest[site].tag
+
+
+def _describe_growth(rise: int, memory: str, tag: Tag, loop_functions: set[tuple[str, str]] | None) -> dict[str, Any]:
+    return {
+        "where": where(tag.frames),
+        "called_from": [label(frame) for frame in user_lines(tag.frames)[1:]],
+        "held_at": None if loop_functions is None else find_holder(tag.frames, loop_functions),
+        "module": fold_layers(tag.module),
+        "op": tag.op,
+        "memory": memory,
+        "bytes_per_step": rise,
+    }
+
+
+def _loop_functions(allocations: list[Allocation]) -> set[tuple[str, str]]:
+    """The functions around the forward pass that also built the model or ran the update."""
+    stacks = {(allocation.tag.phase, id(allocation.tag.frames)): allocation.tag for allocation in allocations}
+    running: dict[str, set[tuple[str, str]]] = defaultdict(set)
+    for tag in stacks.values():
+        running[tag.phase].update((filename, function) for filename, _, function in tag.frames)
+    return running["forward"] & (running["optimizer"] | running["setup"])

@@ -70,10 +70,10 @@ function showFragmentation(rank, isWorst) {
 function showGrowth(rank) {
   const rows = rank.growth.map((growth) => [
     `+${bytes(growth.bytes_per_step)}`, growth.memory,
-    span("", growth.where, growth.called_from.length ? span("muted", ` from ${growth.called_from.at(-1)}`) : null),
-    [growth.op, growth.module].filter(Boolean).join(" in "),
+    el("span", { title: `${growth.op} ${growth.module}` }, growth.where, growth.called_from.length ? span("muted", ` from ${growth.called_from.at(-1)}`) : null),
+    growth.held_at ?? "",
   ]);
-  const columns = [["Per step", "number"], ["Memory", "keep"], ["Line", "code"], ["Made by", "code"]];
+  const columns = [["Per step", "number"], ["Memory", "keep"], ["Made at", "code"], ["Likely kept by", "code"]];
   const explanation = rows.length
     ? "More tensors from these lines are alive after each step than after the one before. Something keeps them, such as a list of losses or outputs."
     : rank.growth_checked ? "Nothing grows: no line's tensors pile up from one step to the next." : "Growth shows only over three whole steps, and fewer were seen.";
