@@ -63,7 +63,7 @@ def test_mistakes_fail_as_they_do_on_a_gpu():
             on_gpu.numpy()
         with pytest.raises(RuntimeError):
             on_gpu @ torch.ones(4, 4, device="cuda")
-        with pytest.raises(RuntimeError, match="dtype|type"):
+        with pytest.raises(RuntimeError, match="same dtype"):
             on_gpu @ on_gpu.half()
         with pytest.raises(RuntimeError, match="ordinal"):
             on_host.to("cuda:1")
@@ -152,6 +152,20 @@ def test_backward_runs_on_the_stream_of_its_forward():
             tensor.register_hook(lambda _: seen.append(torch.cuda.current_stream()))
         z.sum().backward()
         assert seen == [torch.cuda.default_stream(), side]
+
+    dry_run(script)
+
+
+def test_an_error_in_a_backward_hook_reaches_the_script():
+    def script():
+        x = torch.randn(4, device="cuda", requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: 1 / 0):
+            unpacked = x.sin()
+        hooked = x.cos()
+        hooked.register_hook(lambda gradient: 1 / 0)
+        for result in (unpacked, hooked):
+            with pytest.raises(ZeroDivisionError):
+                result.sum().backward()
 
     dry_run(script)
 

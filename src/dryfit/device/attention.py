@@ -155,7 +155,7 @@ def _validate(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask:
         )
     if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         raise RuntimeError(
-            f"The shapes of query {list(query.shape)}, key {list(key.shape)} and value {list(value.shape)} do not match."
+            f"Query {list(query.shape)}, key {list(key.shape)} and value {list(value.shape)} do not match."
         )
 
 

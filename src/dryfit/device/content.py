@@ -129,9 +129,14 @@ def value_of(tensor: torch.Tensor) -> Value:
 
 def flattened(result: torch.Tensor, like: Value, nbytes: int) -> torch.Tensor:
     """A storage in which ``like`` would find ``result``."""
-    if result.dtype == like.dtype and result.nbytes == nbytes and result.stride() == like.stride:
-        if result.is_contiguous() and result.storage_offset() == 0:
-            return result.view(-1)
+    alike = (result.dtype, result.nbytes, result.stride(), result.storage_offset()) == (
+        like.dtype,
+        nbytes,
+        like.stride,
+        0,
+    )
+    if alike and result.is_contiguous():
+        return result.view(-1)
     flat = torch.zeros(nbytes // like.dtype.itemsize, dtype=like.dtype)
     like.view_of(flat).copy_(result)
     return flat

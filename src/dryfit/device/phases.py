@@ -10,6 +10,7 @@ from torch.optim import optimizer as optimizer_module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dryfit.device import roles
+from dryfit.device.backend import raise_error_set_aside
 from dryfit.device.callsite import assume
 from dryfit.device.state import sim
 from dryfit.device.storage import settle
@@ -100,6 +101,9 @@ class Loop:
             # The device has no thread of its own, and the stack should lead to the user's line.
             with torch.autograd.set_multithreading_enabled(False):
                 return run(*args, **kwargs)
+        except BaseException:
+            raise_error_set_aside()
+            raise
         finally:
             sim.module, sim.stream, sim.in_backward = outer
             note_scope()

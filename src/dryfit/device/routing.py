@@ -15,7 +15,7 @@ _SELECTING = {"topk", "sort", "argmax", "argmin", "multinomial", "max", "min"}
 
 
 def selects(op: Operator, results: list[torch.Tensor]) -> bool:
-    return op.base in _SELECTING and results[-1].dtype == torch.int64
+    return op.base in _SELECTING and results[-1].dtype == torch.int64 and results[-1].numel() > 0
 
 
 def routed_indices(op: Operator, named: dict[str, Any], indices: torch.Tensor) -> Content:

@@ -8,9 +8,20 @@ from typing import Any
 
 import torch
 import torch._dynamo  # Every optimizer imports it, and it must not find the stand-ins and look for a CUDA toolchain.
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from dryfit.device import attention, autocast, composites, custom_ops, device_api, eager, phases, tensor_api, world
+from dryfit.device import (
+    attention,
+    autocast,
+    backend,
+    composites,
+    custom_ops,
+    device_api,
+    eager,
+    phases,
+    shortcuts,
+    tensor_api,
+    world,
+)
 from dryfit.device.callsite import assume
 from dryfit.device.discovery import traffic
 from dryfit.device.registry import install_kernels
@@ -37,9 +48,7 @@ def install(job: Job) -> None:
     warnings.filterwarnings("ignore", "Warning only once for all operators")
     patches, with_device = Patches(), sim.kind != "cpu"
     if with_device:
-        _setup_privateuseone_for_python_backend(
-            "npu" if sim.kind == "npu" else "simulated", device_api.backend_module()
-        )
+        backend.register("npu" if sim.kind == "npu" else "simulated", device_api.backend_module())
         device_api.install(patches)
         tensor_api.install_surface(patches)
         autocast.install(patches)
@@ -51,6 +60,7 @@ def install(job: Job) -> None:
     eager.install(patches, with_device)
     phases.install(patches)
     world.install(patches)
+    shortcuts.install(patches)
     patches.spread()
 
 

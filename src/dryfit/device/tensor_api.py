@@ -8,7 +8,7 @@ import torch.utils._device
 
 from dryfit.device import streams, values
 from dryfit.device.callsite import assume
-from dryfit.device.content import BLANK, computing
+from dryfit.device.content import BLANK, computing, is_real
 from dryfit.device.kernels import blank
 from dryfit.device.state import native, sim
 from dryfit.device.storage import adopt, block_of, block_of_storage, flat_layout, resize
@@ -83,7 +83,7 @@ def is_dataless(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory does not hold its values: it is on the device, or a large one on the host."""
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) or tensor.layout is not torch.strided:
         return _true_device(tensor) == backend()
-    return not tensor.is_meta and not values.holds_data(tensor)
+    return not tensor.is_meta and not is_real(tensor, block_of(tensor))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -19,7 +19,6 @@ from dryfit.device.content import (
     flattened,
     holding,
     is_float,
-    is_real,
     stand_in,
     value_of,
     within_limit,
@@ -151,12 +150,12 @@ def propagate(
 
     results = fresh + written
     values = {id(tensor): value_of(tensor) if is_known(tensor) else Value(tensor, None) for tensor in inputs}
-    if results and routing.selects(op, results) and is_float(given[0].dtype) and results[-1].numel():
-        if values[id(given[0])].flags & (GUESSED | DRAWN) or op.base == "multinomial":
-            forget(written)
-            _store(results[-1], routing.routed_indices(op, op.named(args, kwargs), results[-1]))
-            return
-    _compute(op, args, kwargs, values, fresh, written)
+    selects = routing.selects(op, results) and is_float(given[0].dtype)
+    if selects and (values[id(given[0])].flags & (GUESSED | DRAWN) or op.base == "multinomial"):
+        forget(written)
+        _store(results[-1], routing.routed_indices(op, op.named(args, kwargs), results[-1]))
+    else:
+        _compute(op, args, kwargs, values, fresh, written)
 
 
 def _scatters_routed(op: Operator, inputs: list[torch.Tensor]) -> bool:
@@ -260,7 +259,3 @@ class _Call:
         )
         new = [flattened(result, *target) for result, target in zip(results, self.targets[: self.fresh], strict=False)]
         return new + [storages[id(old)] for old, _ in self.targets[self.fresh :]]
-
-
-def holds_data(tensor: torch.Tensor) -> bool:
-    return is_real(tensor, block_of(tensor))

@@ -8,7 +8,7 @@ from pathlib import Path
 from dryfit.job import Job
 
 # These read nothing about the rank when they are imported.
-_SAFE = ("torch", "transformers", "numpy")
+_SAFE = ("torch", "transformers", "numpy", "peft", "accelerate")
 _done: set[str] = set()
 
 
@@ -51,4 +51,6 @@ def _script_imports(job: Job) -> list[str]:
             break
         if all(package in _SAFE for package in packages):
             statements.append(ast.unparse(node))
+        if "transformers" in packages and "Model" in ast.unparse(node):
+            statements.append("import transformers.modeling_layers")  # What every model's module will need.
     return statements

@@ -1,0 +1,46 @@
+"""The shortcuts give what the PyTorch code that they replace gives."""
+
+import itertools
+
+import torch
+from simulated import dry_run
+
+from dryfit.device.shortcuts import Chunks
+
+
+def test_chunks_equal_fsdps_own():
+    from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
+
+    for length, count, dim in itertools.product(range(12), range(1, 8), (0, 1)):
+        tensor = torch.arange(3 * length).view(length, 3).movedim(0, dim)
+        ours, theirs = Chunks(tensor, count, dim), _chunk_with_empty(tensor, count, dim)
+        assert len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
+
+def test_list_operators_are_sharded_as_without_the_shortcut():
+    def script():
+        from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+
+        mesh = init_device_mesh("cuda", (4,))
+        propagator = DTensor._op_dispatcher.sharding_propagator
+        original, compared = type(propagator).propagate_op_sharding_non_cached, []
+
+        def both(schema):
+            short, full = original(propagator, schema), original.__wrapped__(propagator, schema)
+            assert (short.output_spec, short.needs_redistribute) == (full.output_spec, full.needs_redistribute)
+            compared.append(schema.op)
+            return short
+
+        propagator.propagate_op_sharding = propagator.propagate_op_sharding_non_cached = both
+
+        def tensors(placements):
+            whole = DTensor.from_local(torch.randn(8, 8, device="cuda"), mesh)
+            return [whole.redistribute(mesh, [each]) for each in placements * 3]
+
+        alike, unlike = tensors([Shard(0), Replicate(), Shard(1)]), tensors([Shard(1), Shard(0), Shard(1)])
+        torch._foreach_norm(alike)
+        torch._foreach_addcdiv_(alike, alike, alike, [0.1 * index for index in range(9)])
+        torch._foreach_add(alike, unlike)
+        assert len(compared) >= 3
+
+    dry_run(script, world=4, ranks=[0])
