@@ -32,7 +32,7 @@ class DeepSeekV4Mini(nn.Module):
         head_width=256,
         window=128,
         top_blocks=256,
-        experts=64,
+        expert_count=64,
         experts_per_token=6,
         expert_width=1024,
         engram_layers=(1,),
@@ -42,7 +42,7 @@ class DeepSeekV4Mini(nn.Module):
         moe = DeepseekV3Config(
             hidden_size=width,
             moe_intermediate_size=expert_width,
-            n_routed_experts=experts,
+            n_routed_experts=expert_count,
             num_experts_per_tok=experts_per_token,
             n_group=1,
             topk_group=1,

@@ -1,4 +1,4 @@
-"""The truth for the parallel trainer: the whole model in one process, with transformers' loss and torch's optimizers."""
+"""The truth for the parallel trainer: the whole model in one process, with torch's own loss and optimizers."""
 
 import torch
 import torch.distributed as dist

@@ -1,11 +1,10 @@
 """For each parallelism, the dry run on target_device cpu against the same job measured on gloo."""
 
 import pytest
+from trainer.tiny import tiny_job
 
-from dryfit.launch import Launcher
 from dryfit.measure.run import measure
 from dryfit.reports.compare import compare
-from trainer.tiny import tiny_job
 
 # Large enough that the peak is made of the model's tensors.
 SIZES = {
@@ -21,16 +20,11 @@ LAYOUTS = [
     "llama world=2 batch=1 tp=2",
     "llama world=2 batch=1 tp=2 sp=true lp=true chunks=2",
     "llama world=2 batch=1 cp=2",
-    "qwen_moe world=2 batch=2 ep=2",
+    # Every token takes every expert, so that the real routing is balanced too.
+    "qwen_moe world=2 batch=2 ep=2 model.overrides.num_experts_per_tok=4",
     "llama world=2 batch=2 pp=2",
     "llama world=2 batch=2 pp=2 layers=4 schedule=zero_bubble",
 ]
-
-
-@pytest.fixture(scope="module")
-def launcher():
-    with Launcher() as started:
-        yield started
 
 
 @pytest.mark.parametrize("words", LAYOUTS)

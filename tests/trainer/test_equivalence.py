@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-
 from trainer.single_process import matches_single_process
 from trainer.tiny import tiny_job
 

@@ -22,7 +22,8 @@ CONFIGS = {
     "llama": _SMALL | {"model_type": "llama"},
     "biased": _SMALL | {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     # Tied and scaled embeddings, sliding windows, capped logits, and norms after each block.
-    "gemma": _SMALL | {"model_type": "gemma2", "tie_word_embeddings": True, "sliding_window": 5, "final_logit_softcapping": 1.0},
+    "gemma": _SMALL | {"model_type": "gemma2", "tie_word_embeddings": True}
+    | {"sliding_window": 5, "final_logit_softcapping": 1.0},
     "phi3": _SMALL | {"model_type": "phi3"},
     "qwen_moe": _SMALL | _MOE | {"model_type": "qwen3_moe", "num_experts": 4},
     "deepseek": _SMALL | _MOE | {

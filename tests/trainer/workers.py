@@ -14,7 +14,8 @@ PATIENCE = 300
 
 
 class Workers:
-    def __init__(self):
+    def __init__(self, patience=PATIENCE):
+        self._patience = patience
         self._processes, self._pipes = [], []
 
     def run(self, size, function, *arguments):
@@ -26,7 +27,7 @@ class Workers:
                 pipe.send((folder, rank, size, function, arguments))
             results = {}
             while len(results) < size:
-                ready = wait([pipe for pipe in pending if pipe not in results], PATIENCE)
+                ready = wait([pipe for pipe in pending if pipe not in results], self._patience)
                 failed, result = ready[0].recv() if ready else (True, TimeoutError("The ranks wait for each other."))
                 if failed:
                     self.close()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from dryfit.measure.calls import MARK, Call, Calls
-from dryfit.trace import Frame, Recorder, Tag
+from dryfit.trace import Allocation, Frame, Recorder, Tag
 
 _END = "dryfit end"
 _ALLOCATION = "[memory]"
@@ -60,7 +60,8 @@ class CpuRecording:
         blocks, end = self._blocks()
         changes = [(block.start, False, index) for index, block in enumerate(blocks)]
         changes += [(block.freed or block.last_used, True, index) for index, block in enumerate(blocks)]
-        recorder, allocations = Recorder("", None, caching=False), {}
+        recorder = Recorder("", None, caching=False)
+        allocations: dict[int, Allocation] = {}
         step, phase = 0, "setup"
         for _, is_free, index in sorted(change for change in changes if change[0] <= end):
             if is_free:

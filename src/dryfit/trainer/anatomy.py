@@ -69,14 +69,14 @@ class Anatomy:
         self.model = model
         self.name = type(model).__name__
         self.is_transformers = hasattr(model, "base_model_prefix")
-        self.config = model.config.get_text_config() if self.is_transformers else None
+        self.config: Any = model.config.get_text_config() if self.is_transformers else None
         self.layers_path = self._find_layers()
         self.all_layers = list(model.get_submodule(self.layers_path)) if self.layers_path else []
         # Those of this pipeline stage, by their index in the model.
         self.layers = dict(enumerate(self.all_layers))
         self.embedding = self._find("get_input_embeddings", nn.Embedding, 0)
         self.head = self._find("get_output_embeddings", nn.Linear, -1)
-        self.vocab_size = getattr(self.embedding, "num_embeddings", None) or getattr(self.config, "vocab_size", None)
+        self.vocab_size: int = getattr(self.embedding, "num_embeddings", getattr(self.config, "vocab_size", 0))
         # Keyed by module, since sharding replaces the parameters. Tied parameters share one layout.
         self._layouts: dict[tuple[nn.Module, str], Layout] = {}
         self._describe_parameters()

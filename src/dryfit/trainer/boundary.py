@@ -54,7 +54,8 @@ def _attempt(anatomy: Anatomy, returns: int, stack: ExitStack) -> Boundary | Non
         others = [value for value in tree_leaves((args, kwargs)) if value is not hidden]
         # Anything learnt, and any container that the layers could fill for each other, would have to be sent on.
         carries = any(value is _EXTRA or getattr(value, "requires_grad", False) for value in others)
-        carries |= any(hasattr(value, "keys") and not len(value) for value in (*args, *kwargs.values()))
+        if getattr(anatomy.config, "num_kv_shared_layers", None) != 0:
+            carries |= any(hasattr(value, "keys") and not len(value) for value in (*args, *kwargs.values()))
         if seen:
             seen[0] = replace(seen[0], is_chain=hidden is seen[1] and not carries)
             raise Reached(hidden)

@@ -12,11 +12,12 @@ from dryfit.errors import InputError
 from dryfit.job import Job
 from dryfit.job.problems import KeyProblem
 from dryfit.trainer.notes import note
-from dryfit.trainer.rows import IGNORED, Example, ExampleReader, read_rows
+from dryfit.trainer.rows import IGNORED, Example, ExampleReader, Rows, read_rows
 from dryfit.trainer.targets import call_target
 
 # input_ids, the labels that they predict, attention_mask if any is padding, and whatever else a loader gives.
 Batch = dict[str, Tensor]
+CHECKED_ROWS = 1024
 _PER_TOKEN = {"input_ids": 0, "labels": IGNORED, "attention_mask": 0, "position_ids": 0, "token_type_ids": 0}
 
 
@@ -47,35 +48,49 @@ def _synthetic(job: Job, vocab_size: int, index: int) -> Batch:
 
 
 def _real(job: Job, vocab_size: int, wanted: range) -> list[Batch]:
-    size, reader = job.training.micro_batch_size, ExampleReader(job, vocab_size)
+    reader = ExampleReader(job, vocab_size)
+    first, source = _opened(job)
+    is_batched = bool(job.dataset.target) and _is_batch(first)
+    size = 1 if is_batched else job.training.micro_batch_size
+    positions = [index * size + offset for index in wanted for offset in range(size)]
+    own, rows, count = set(positions), {}, 0
+    for count, (where, row) in enumerate(itertools.islice(source, wanted.stop * size), 1):
+        if count - 1 in own:
+            rows[count - 1] = where, row
+        elif count <= CHECKED_ROWS:
+            # So that a bad row is found whichever ranks are simulated.
+            for example in _unbatched(row) if is_batched else [row]:
+                reader.check(where, example)
+    # A short source starts again.
+    if missing := {position % count for position in positions} - set(rows):
+        again = enumerate(itertools.islice(_opened(job)[1], max(missing) + 1))
+        rows |= {position: row for position, row in again if position in missing}
+    chosen = [rows[position % count] for position in positions]
+    if is_batched:
+        return [_as_batch(where, batch, reader) for where, batch in chosen]
+    if extra := _other_tensors(first):
+        note(f"{', '.join(extra)} of the loader's rows is not passed to the model. Yield whole batches to pass it.")
+    examples = [reader.read(where, row) for where, row in chosen]
+    return [_collated(examples[start : start + size]) for start in range(0, len(examples), size)]
+
+
+def _opened(job: Job) -> tuple[Any, Rows]:
+    """The first row, and all of them."""
     source = _from_loader(job) if job.dataset.target else read_rows(str(job.dataset.data_path))
     first = next(source, None)
     if first is None:
         raise InputError(f"{job.dataset.target or job.dataset.data_path} has no rows. Give it at least one.")
-    source = itertools.chain([first], source)
-    is_batched = bool(job.dataset.target) and _is_batch(first[1])
-    size = 1 if is_batched else size
-    # Every rank checks all that the job reads, so that a bad row is found whichever ranks are simulated.
-    rows = list(itertools.islice(source, wanted.stop * size))
-    if is_batched:
-        checked = [_as_batch(where, row, reader) for where, row in rows]
-        return [checked[index % len(rows)] for index in wanted]
-    for where, row in rows:
-        reader.check(where, row)
-    chosen = [[rows[(index * size + offset) % len(rows)] for offset in range(size)] for index in wanted]
-    return [_collated([reader.read(where, row) for where, row in batch]) for batch in chosen]
+    return first[1], itertools.chain([first], source)
 
 
-def _from_loader(job: Job) -> Iterator[tuple[str, Any]]:
+def _from_loader(job: Job) -> Rows:
     loader = call_target("dataset", job.dataset, job.folder)
     if not isinstance(loader, Iterable):
         if not (hasattr(loader, "__getitem__") and hasattr(loader, "__len__")):
             raise KeyProblem("dataset._target_", f"returned {type(loader).__name__}, which cannot be iterated.")
         loader = map(loader.__getitem__, range(len(loader)))
     for index, item in enumerate(loader):
-        if isinstance(item, tuple) and len(item) <= 2 and not isinstance(item[0], int):
-            item = dict(zip(("input_ids", "labels"), item, strict=False))
-        elif isinstance(item, list) and item and all(isinstance(part, Tensor) and part.ndim for part in item):
+        if isinstance(item, (tuple, list)) and item and all(getattr(part, "ndim", 0) for part in item):
             item = dict(zip(("input_ids", "labels"), item, strict=False))
         yield f"item {index} of {job.dataset.target}", item if isinstance(item, (Mapping, str)) else {"input_ids": item}
 
@@ -85,11 +100,18 @@ def _is_batch(row: Any) -> bool:
     return getattr(ids, "ndim", 0) == 2 or (isinstance(ids, list) and bool(ids) and isinstance(ids[0], list))
 
 
+def _unbatched(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    columns = {name: batch[name] for name in _PER_TOKEN if name in batch}
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=False)]
+
+
+def _other_tensors(row: Any) -> Batch:
+    fields = row.items() if isinstance(row, Mapping) else ()
+    return {name: value for name, value in fields if name not in _PER_TOKEN and isinstance(value, Tensor)}
+
+
 def _as_batch(where: str, given: Mapping[str, Any], reader: ExampleReader) -> Batch:
-    per_token = {name: given[name] for name in _PER_TOKEN if name in given}
-    rows = [dict(zip(per_token, values, strict=True)) for values in zip(*per_token.values(), strict=False)]
-    others = {name: value for name, value in given.items() if name not in per_token and isinstance(value, Tensor)}
-    return _collated([reader.read(where, row) for row in rows]) | others
+    return _collated([reader.read(where, row) for row in _unbatched(given)]) | _other_tensors(given)
 
 
 def _collated(examples: list[Example]) -> Batch:

@@ -26,11 +26,11 @@ def replicate(stage: Stage, job: Job, world: World) -> nn.Module:
     """DDP with autocast, or for a single rank only autocast."""
     stored = {weight.dtype for weight in stage.parameters() if weight.is_floating_point()}
     stage.autocast = stage.compute_dtype != torch.float32 and stored != {stage.compute_dtype}
-    if world.data.size == 1:
+    if world.data_ranks == 1:
         return stage
     wrapped = DistributedDataParallel(
         stage,
-        process_group=world.data.group,
+        process_group=world.dense.replicate.group,
         # Every rank seeds its weights alike.
         init_sync=False,
         broadcast_buffers=False,
@@ -40,7 +40,7 @@ def replicate(stage: Stage, job: Job, world: World) -> nn.Module:
     )
     reduce_dtype = getattr(torch, job.fsdp_config.mix_precision.reduce_dtype)
     if {weight.dtype for weight in stage.parameters() if weight.requires_grad} != {reduce_dtype}:
-        wrapped.register_comm_hook(world.data.group, _reducing_in(reduce_dtype))
+        wrapped.register_comm_hook(world.dense.replicate.group, _reducing_in(reduce_dtype))
     return wrapped
 
 

@@ -31,12 +31,13 @@ def clip_gradients(shards: list[Shard], world: World, max_norm: float) -> Tensor
     """Returns the norm of the whole model's gradient, before clipping."""
 
     def copies(layout: Layout) -> int:
-        return world.sizes.ranks_per_stage // (layout.cut.size * layout.fsdp.size) * (1 + layout.tied)
+        return world.dense.shard.size * world.tp.size // (layout.cut.size * layout.fsdp.size) * (1 + layout.tied)
 
     squared = torch.zeros((), device=world.device)
     for count, grads in _grads_by(shards, copies).items():
         squared += nn.utils.get_total_norm(grads).to(world.device, torch.float32).square() / count
-    norm = add_up_(squared, world.everyone).sqrt()
+    # Axis by axis, since one more group would be one more communicator, and each takes device memory.
+    norm = add_up_(squared, world.dense.shard, world.tp, world.pp).sqrt()
     nn.utils.clip_grads_with_norm_([shard.values for shard in shards], max_norm, norm)
     return norm
 

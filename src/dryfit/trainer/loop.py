@@ -64,14 +64,14 @@ class Trainer:
         self.optimizer = build_optimizer(job, self._trained, device)
 
     def forward_backward(self) -> Tensor:
-        """One global batch. Returns this rank's part of the mean loss per token, which adds up over ``world.data``."""
+        """One global batch. Returns this rank's part of the mean loss per token; tensor-parallel ranks repeat it."""
         world, batches = self.world, self._next_batches()
         with ExitStack() as stack:
             if world.cp.size > 1:
                 stack.enter_context(context_parallel.attention_over(self.stages[0].anatomy, world.cp))
             losses = self._pipeline.forward_backward(batches) if self._pipeline else self._accumulate(batches)
         complete_gradients(self._trained, world, self._pipeline_ends)
-        return sum(losses, torch.zeros((), device=world.device)) / world.data.size
+        return sum(losses, torch.zeros((), device=world.device)) / world.data_ranks
 
     def update(self) -> None:
         if self.job.training.max_grad_norm:
@@ -87,7 +87,8 @@ class Trainer:
             batches = [context_parallel.own_tokens(batch, world.cp) for batch in batches]
         tokens = sum((batch["labels"] != IGNORED).sum() for batch in batches)
         # Every token counts alike, whichever rank or micro-batch has it. The ranks' gradients are then averaged.
-        weight = world.data.size / add_up_(torch.as_tensor(tokens).to(world.device), world.data).clamp(min=1)
+        tokens = add_up_(torch.as_tensor(tokens).to(world.device), world.dense.shard, world.dense.replicate)
+        weight = world.data_ranks / tokens.clamp(min=1)
         return [batch | {"weight": weight.expand(len(batch["labels"]))} for batch in batches]
 
     def _accumulate(self, batches: list[Batch]) -> list[Tensor]:
@@ -104,7 +105,7 @@ class Trainer:
 
 
 def _check_model(anatomy: Anatomy, job: Job, world: World) -> None:
-    if anatomy.vocab_size is None:
+    if not anatomy.vocab_size:
         raise KeyProblem("model._target_", f"{anatomy.name} has no torch.nn.Embedding for its tokens.")
     shape = ModelShape() if anatomy.config is None else shape_of(anatomy.config.to_dict(), {})
     check_shape(job, replace(shape, layers=len(anatomy.all_layers), experts=expert_parallel.count_experts(anatomy)))

@@ -104,7 +104,7 @@ def _holds_whole_matrices(layout: Layout) -> bool:
 
 def _deal(shards: list[Shard]) -> list[_Round]:
     """The largest go first, so that no rank needs more memory than rank 0."""
-    by_axis = defaultdict(list)
+    by_axis: dict[Axis, list[_Matrix]] = defaultdict(list)
     for shard in sorted(shards, key=lambda shard: -math.prod(shard.layout.shape[-2:])):
         by_axis[shard.layout.fsdp] += [_Matrix(shard, index) for index in range(math.prod(shard.layout.cut_shape[:-2]))]
     rounds = []

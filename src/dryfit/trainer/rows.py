@@ -1,12 +1,13 @@
 """Reads the rows of a JSONL or Parquet file, and turns a row into tokens."""
 
+import codecs
 import gzip
 import io
 import json
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dryfit.errors import InputError
 from dryfit.job import Job
@@ -15,10 +16,19 @@ from dryfit.job.text import detect_encoding
 from dryfit.trainer.notes import first_line
 
 IGNORED = -100
-MAX_LINE_CHARACTERS = 1 << 28
+MAX_ROW_CHARACTERS = 100_000_000
 Example = dict[str, list[int]]
 # Each row comes with the place to name in an error.
 Rows = Iterator[tuple[str, Any]]
+
+
+# What is not UTF-8 is most likely in Windows' legacy code page.
+_WINDOWS = "dryfit-cp1252"
+codecs.register_error(_WINDOWS, lambda error: _as_windows(cast(UnicodeDecodeError, error)))
+
+
+def _as_windows(error: UnicodeDecodeError) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
 
 
 def read_rows(name: str) -> Rows:
@@ -47,30 +57,45 @@ def _parquet_rows(path: Path) -> Rows:
 
 def _json_rows(path: Path, zipped: bool) -> Rows:
     with gzip.open(path) if zipped else path.open("rb") as file:
-        # Text in a legacy code page loses its accents, which hardly changes a token count.
-        lines = io.TextIOWrapper(file, detect_encoding(file.peek(4)[:4]), errors="replace")  # type: ignore[type-var]
-        for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE_CHARACTERS), ""), 1):
-            where = f"{path}:{number}"
+        text = io.TextIOWrapper(file, detect_encoding(file.peek(4)[:4]), errors=_WINDOWS)  # type: ignore[type-var]
+        lines = enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""), 1)
+        for number, line in lines:
             # Files joined with cat have a BOM in the middle.
-            if not (text := line.strip().strip("\ufeff\x1a").strip()):
+            if not (line := line.strip().strip("\ufeff\x1a").strip()):
                 continue
-            if number == 1 and text.startswith("[") and not text[1:].lstrip()[:1].isdigit():
-                rows = _parsed(where, text + lines.read(MAX_LINE_CHARACTERS))
-                yield from ((f"{path}, row {index}", row) for index, row in enumerate(rows, 1))
-                return
-            yield where, _parsed(where, text)
+            value = _parsed(path, number, _with_continuation(line, lines))
+            if isinstance(value, list) and value and isinstance(value[0], (dict, list)):
+                yield from ((f"{path}, row {index}", row) for index, row in enumerate(value, 1))
+            else:
+                yield f"{path}:{number}", value
 
 
-def _parsed(where: str, text: str) -> Any:
-    if len(text) >= MAX_LINE_CHARACTERS - 1:
-        raise InputError(f"{where}: longer than the limit of {MAX_LINE_CHARACTERS >> 20} Mi characters for a line.")
+def _with_continuation(first: str, lines: Iterator[tuple[int, str]]) -> str:
+    """An indented value goes on until a closing bracket at the start of a line, and an array until the file ends."""
+    if not (first == "{" or (first.startswith("[") and not first.endswith("]"))):
+        return first
+    parts, size = [first, "\n"], 0
+    for _, line in lines:
+        parts.append(line)
+        size += len(line)
+        if size >= MAX_ROW_CHARACTERS or line.startswith("}" if first == "{" else "]"):
+            break
+    return "".join(parts)
+
+
+def _parsed(path: Path, number: int, text: str) -> Any:
+    fix = 'Write one row a line, such as {"text": "..."}.'
+    if len(text) >= MAX_ROW_CHARACTERS - 1:
+        raise InputError(f"{path}:{number}: longer than the limit of {MAX_ROW_CHARACTERS:,} characters. {fix}")
     try:
         return json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        reason = (
-            f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "nested too deeply"
-        )
-        raise InputError(f'{where}: not JSON ({reason}). Write one row a line, such as {{"text": "..."}}.') from None
+    except json.JSONDecodeError as error:
+        where = f"{path}:{number + error.lineno - 1}"
+        raise InputError(
+            f"{where}: not JSON ({error.msg.removesuffix(' at')} at column {error.colno}). {fix}"
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}:{number}: nested too deeply, or a number is too long. {fix}") from None
 
 
 class ExampleReader:
@@ -113,7 +138,7 @@ class ExampleReader:
         if row.get("input_ids") is not None:
             return row
         if self._text_key not in row:
-            hint = did_you_mean(self._text_key, map(str, row)) or f" Its fields are {listed(row)}."
+            hint = did_you_mean(self._text_key, map(str, row)) or f" Its fields are {listed(row) or 'none'}."
             raise InputError(f"{where}: the row has no input_ids and no {self._text_key} (dataset.text_key).{hint}")
         value = row[self._text_key]
         if isinstance(value, list) and value and isinstance(value[0], int):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dryfit.job.problems import KeyProblem
 from dryfit.trainer import collectives
-from dryfit.trainer.anatomy import Anatomy, change_input, change_output, is_experts
+from dryfit.trainer.anatomy import Anatomy, change_input, change_output
 from dryfit.trainer.notes import note
 from dryfit.trainer.world import Axis
 
@@ -75,7 +75,7 @@ def split_layers(anatomy: Anatomy, plan: dict[str, str], tp: Axis, by_sequence: 
 def mark_partial(anatomy: Anatomy, module: nn.Module) -> None:
     for owner, name, _ in anatomy.parameters(module):
         layout = anatomy.layout(owner, name)
-        layout.partial = layout.cut.size == 1 and not is_experts(owner)
+        layout.partial = layout.cut.size == 1
 
 
 def _cut_linear(anatomy: Anatomy, module: nn.Module, path: str | None, tp: Axis, dim: int) -> None:

@@ -19,13 +19,17 @@ def make_buffers(anatomy: Anatomy) -> None:
 
     That code also fills the parameters, so this runs while they are whole and on the meta device.
     """
-    owners = [module for module in anatomy.model.modules() if next(module.buffers(recurse=False), None) is not None]
-    for module in owners:
+    # Inner models come later, and each has its own _init_weights.
+    models = [module for module in anatomy.model.modules() if hasattr(module, "_init_weights")]
+    nearest = {module: model for model in models for module in model.modules()}
+    for module in anatomy.model.modules():
+        if next(module.buffers(recurse=False), None) is None:
+            continue
         for name, buffer in module.named_buffers(recurse=False):
             empty = buffer.is_meta
             setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype) if empty else buffer.cpu())
-        if anatomy.is_transformers:
-            anatomy.model._init_weights(module)
+        if module in nearest:
+            nearest[module]._init_weights(module)
         elif hasattr(module, "reset_parameters"):
             module.reset_parameters()
 

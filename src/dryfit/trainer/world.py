@@ -56,14 +56,13 @@ class World:
     def __init__(self, sizes: Topology, device: torch.device) -> None:
         self.sizes, self.device, self.rank = sizes, device, dist.get_rank()
         self._groups = {range(sizes.world_size): dist.group.WORLD}
-        self.everyone = self._axis(sizes.world_size, 1)
         self.tp = self._axis(sizes.tp, 1)
         self.cp = self._axis(sizes.cp, sizes.tp)
         self.ep = self._axis(sizes.ep, 1)
         self.pp = self._axis(sizes.pp, sizes.ranks_per_stage)
-        # The ranks that see different tokens.
-        self.data = self._axis(sizes.dp * sizes.cp, sizes.tp)
-        self.dp_index = self.data.index // sizes.cp
+        # So many ranks see different tokens: those of ``dense``.
+        self.data_ranks = sizes.dp * sizes.cp
+        self.dp_index = self.rank % sizes.ranks_per_stage // (sizes.cp * sizes.tp)
         copy = sizes.dp_shard * sizes.tp
         replicate = self._axis(sizes.dp_replicate, copy)
         self.dense = Sharding(replicate, self._axis(sizes.dp_shard, sizes.tp))

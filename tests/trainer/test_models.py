@@ -1,0 +1,76 @@
+"""Building models. What only the built model can show is refused as bad input, with the key to change."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+from trainer.tiny import CONFIGS, tiny_job
+
+from dryfit.errors import InputError
+from dryfit.job import load_job
+from dryfit.trainer import train
+from dryfit.trainer.model import build_model
+
+
+class Carrying(nn.Module):
+    """Every layer also takes the embeddings."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(11, 4), nn.Linear(4, 11)
+        self.layers = nn.ModuleList(nn.Bilinear(4, 4, 4) for _ in range(2))
+
+    def forward(self, input_ids):
+        hidden = first = self.embedding(input_ids)
+        for layer in self.layers:
+            hidden = layer(hidden, first * 2)
+        return self.head(hidden)
+
+
+def _refusal(job):
+    with pytest.raises(InputError) as caught:
+        train(job)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("gpt2 world=2 tp=2", "accelerator.tp_size: GPT2LMHeadModel has no tensor-parallel plan"),
+        ("llama world=2 tp=2 model.overrides.intermediate_size=49", "does not divide the 49 features"),
+        ('llama model.lora.target_modules=["qproj"]', "no module qproj. Did you mean q_proj?"),
+        ("llama optimizer._target_=torch.optim.Adamw", "optimizer._target_: torch.optim.Adamw cannot be imported"),
+        ("llama optimizer._target_=torch.optim.AdamW optimizer.momentum=1", "unexpected keyword argument 'momentum'"),
+        ("llama dataset._target_=os.getpid", "dataset._target_: returned int"),
+        ("llama model.overrides.hidden_size=33", "transformers refuses this config"),
+    ],
+)
+def test_a_model_from_a_config(workers, tmp_path, words, message):
+    job = tiny_job(tmp_path, words)
+    assert all(message in said for said in workers.run(job.topology.world_size, _refusal, job))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"accelerator.pp_size": 2}, "layers take more than the hidden states"),
+        ({"accelerator.cp_size": 2}, "does not use transformers' attention interface"),
+        ({"accelerator.ep_size": 2}, "has no stacked experts"),
+        ({"activation_swap": "attention"}, "has no attention modules"),
+        ({"model._target_": "os.getpid"}, "not a torch.nn.Module"),
+    ],
+    ids=str,
+)
+def test_a_model_from_a_factory(workers, settings, message):
+    job = load_job({"model": {"_target_": f"{__name__}.Carrying"}, "dry_run": {"target_device": "cpu"}}, settings)
+    assert all(message in said for said in workers.run(job.topology.world_size, _refusal, job))
+
+
+def test_fewer_layers_shorten_the_lists_that_follow_them(tmp_path):
+    kinds = ["sliding_attention", "full_attention"] * 3
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(CONFIGS["gemma"] | {"num_hidden_layers": 6, "layer_types": kinds}))
+    model = build_model(load_job({"model": {"config_path": str(path), "overrides": {"num_hidden_layers": 3}}}))
+    assert model.config.layer_types == kinds[:3]
+    assert all(weight.device == torch.device("meta") for weight in model.parameters())
