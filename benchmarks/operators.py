@@ -1,0 +1,159 @@
+"""Measures the operator analysis: python benchmarks/operators.py [mint] [rules] [time] [peer]
+
+Times are CPU seconds, those of child processes included.
+"""
+
+import argparse
+import resource
+import statistics
+import sys
+from collections import defaultdict
+from functools import partial
+from itertools import islice
+
+import torch
+import torch.distributed as dist
+
+from dryfit import DryfitError, explain_op
+from dryfit.ops.audit.one_call import audit_dtensor
+from dryfit.ops.dtensor import internals
+from dryfit.ops.isolation import each_isolated, isolated, usable_cores
+from dryfit.ops.mindspore.reader import reader_of
+from dryfit.ops.mindspore.tree import HOW_TO_SUPPLY, open_tree
+from dryfit.ops.pytorch import opinfo, tree
+from dryfit.ops.pytorch.operation import Operation
+from dryfit.ops.truth.search import find_rules
+
+SAMPLES_TRIED = 4
+PEER_SAMPLES = 3
+
+
+def cpu_seconds() -> float:
+    usages = (resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def verdict(holds: bool, text: str) -> bool:
+    print(f"{'ok   ' if holds else 'SHORT'} {text}", flush=True)
+    return holds
+
+
+def all_entries() -> list[opinfo.Entry]:
+    entries = opinfo.entries() or sys.exit(opinfo.HOW_TO_INSTALL)
+    internals.preload()
+    for name in ("torch.sum", "F.linear", "F.relu", "Tensor.view", "aten.mm.default"):
+        tree.open_tree().overloads(name)
+    return entries
+
+
+def mint(options: argparse.Namespace) -> bool:
+    reader = reader_of(open_tree(None) or sys.exit(HOW_TO_SUPPLY))
+    functions = {name: reader.read(name) for name in reader.function_names()}
+    rest = [name for name, function in functions.items() if not (function and function.overloads and function.kernels)]
+    share = 1 - len(rest) / len(functions)
+    text = f"an interface and a Primitive for {len(functions) - len(rest)} of {len(functions)} mint functions"
+    return verdict(share >= 0.98, f"{text} ({share:.1%}); without: {', '.join(rest)}")
+
+
+def cause_of_no_rules(entry: opinfo.Entry) -> str | None:
+    """Replicating everything always holds, so it does not count as a rule."""
+    try:
+        operations = entry.operations(SAMPLES_TRIED)
+    except opinfo.Unusable as error:
+        return str(error).partition(":")[0]
+    for operation in operations:
+        truth = find_rules(operation)
+        if len(truth.rules) > 1:
+            return None
+    return truth.obstacle or "only replication holds for its samples"
+
+
+def rules(options: argparse.Namespace) -> bool:
+    entries = all_entries()
+    causes = defaultdict(list)
+    for index, cause in each_isolated([partial(cause_of_no_rules, e) for e in entries], usable_cores(), 600):
+        if cause:
+            causes[str(cause)].append(entries[index].label)
+    found = len(entries) - sum(map(len, causes.values()))
+    holds = verdict(
+        found >= 0.85 * len(entries), f"rules for {found} of {len(entries)} OpInfos ({found / len(entries):.1%})"
+    )
+    for cause, labels in sorted(causes.items(), key=lambda item: -len(item[1])):
+        print(f"      {len(labels):3} {cause}: {', '.join(sorted(labels))}")
+    return holds
+
+
+def time(options: argparse.Namespace) -> bool:
+    """The whole of ``op explain`` on a bare name: sampling, interface, rules with their variants, DTensor, advice."""
+    seconds = []
+    for name in list(dict.fromkeys(entry.name for entry in all_entries() if entry.name))[:: options.every]:
+        start = cpu_seconds()
+        try:
+            explain_op(name)
+        except DryfitError as error:
+            print(f"      {name}: {error}")
+        seconds.append(cpu_seconds() - start)
+    median, ninth = statistics.median(seconds), statistics.quantiles(seconds, n=10)[-1]
+    return verdict(median < 1, f"explaining {len(seconds)} operators: median {median:.2f} s, 90% under {ninth:.2f} s")
+
+
+def peer_seconds(name: str) -> tuple[float, int]:
+    from torch.distributed.tensor._ops import strategy_validation
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    start = cpu_seconds()
+    stats = strategy_validation.compare_operator(name, "cpu", torch.float32, 2, max_samples=PEER_SAMPLES)
+    return cpu_seconds() - start, stats.total_samples
+
+
+def own_seconds(entries: list[opinfo.Entry]) -> tuple[float, int]:
+    """The same job: find the true rules, then the wrong and missing ones of DTensor."""
+    start, samples = cpu_seconds(), 0
+    for entry in entries:
+        for raw in islice(entry.raw_samples(), PEER_SAMPLES):
+            try:
+                operation = Operation.of(opinfo.operation_of(entry.call_of(raw)).call)
+            except opinfo.Unusable:
+                continue
+            samples += audit_dtensor(entry.label, find_rules(operation), tree.open_tree()).calls
+    return cpu_seconds() - start, samples
+
+
+def peer(options: argparse.Namespace) -> bool:
+    """Every Nth operator, on its first samples. Those for which the two check a different number are left out."""
+    from torch.distributed.tensor._ops import strategy_validation  # noqa: F401  (imported before the clock starts)
+
+    by_name = defaultdict(list)
+    for entry in all_entries():
+        by_name[entry.info.name].append(entry)
+    ours = theirs = 0.0
+    ratios = []
+    for name in list(by_name)[:: options.every]:
+        try:
+            other, other_samples = isolated(peer_seconds, name, seconds=options.patience)
+            own, own_samples = isolated(own_seconds, by_name[name]) if other_samples else (0, 0)
+        except DryfitError as error:
+            print(f"      {name}: left out, {error}", flush=True)
+            continue
+        if other_samples and own_samples == other_samples:
+            ours, theirs = ours + own, theirs + other
+            ratios.append(other / own)
+            print(f"      {name}: {own:.2f} s against {other:.2f} s, {own_samples} samples", flush=True)
+    text = f"{theirs / ours:.1f} times the speed of strategy_validation on {len(ratios)} operators"
+    return verdict(
+        theirs >= 10 * ours,
+        f"{text} ({ours:.1f} s against {theirs:.1f} s; median ratio {statistics.median(ratios):.1f})",
+    )
+
+
+if __name__ == "__main__":
+    figures = {figure.__name__: figure for figure in (mint, rules, time, peer)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figures", nargs="*", metavar="FIGURE", help=f"any of {', '.join(figures)}; default: all")
+    parser.add_argument("--every", type=int, default=10, help="time and peer take every Nth operator")
+    parser.add_argument("--patience", type=float, default=300, help="seconds to wait for the peer on one operator")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.figures) - set(figures):
+        parser.error(f"unknown figure: {', '.join(unknown)}")
+    sys.exit(not all([figures[name](arguments) for name in arguments.figures or figures]))  # noqa: C419

@@ -1,0 +1,36 @@
+"""``dryfit.explain_op``."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dryfit.errors import InputError
+from dryfit.ops.calls import parse_call
+from dryfit.ops.mesh import parse_mesh
+from dryfit.ops.results import Explanation
+
+
+def explain_op(
+    operator: str,
+    *,
+    mesh: str | Mapping[str, int] | None = None,
+    layouts: Sequence[str] = (),
+    torch: str | Path | None = None,
+    mindspore: str | Path | None = None,
+    hyper_parallel: str | Path | None = None,
+) -> Explanation:
+    """Explain a name such as ``"torch.sum"`` or a call such as ``"torch.sum(f32[6,12], 1)"``.
+
+    ``mesh`` is like ``"dp=2,tp=4"``, and ``layouts`` has one layout for each tensor of the call. ``torch``,
+    ``mindspore`` and ``hyper_parallel`` name source trees to read in place of the installed packages.
+    Operators run in forked processes, so the caller's random state and process groups stay as they are.
+    """
+    call = parse_call(operator)
+    axes = None if mesh is None else parse_mesh(mesh)
+    if layouts and axes is None:
+        raise InputError("--layout needs a mesh. Add one, as in --mesh dp=2,tp=4.")
+    # Imported late, so that a malformed call is refused before torch loads.
+    from dryfit.ops.explain import explain
+    from dryfit.ops.subject import Sources
+
+    sources = Sources.open(torch, mindspore, hyper_parallel)
+    return explain(call, sources, axes, [layouts] if isinstance(layouts, str) else layouts)

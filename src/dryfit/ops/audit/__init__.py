@@ -1,0 +1,1 @@
+"""A framework's rules against the truth."""

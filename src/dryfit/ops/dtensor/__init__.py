@@ -1,0 +1,1 @@
+"""DTensor as a source: its rule tables, and what it does when run."""

@@ -1,0 +1,126 @@
+"""Every private name of DTensor that dryfit uses. It has no public way to list rules or to run ranks as threads."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._decomp import decomposition_table
+from torch.distributed.tensor import DTensor, _dispatch
+from torch.testing._internal.distributed import multi_threaded_pg
+
+_TABLES = {
+    "op_single_dim_strategy_funcs": "single-dim strategy",
+    "op_strategy_funcs": "op strategy",
+    "op_to_rules": "propagation rule",
+}
+CUSTOM_HANDLER, DECOMPOSITION = "custom handler", "decomposition"
+
+
+def rule_functions(operator: Any) -> list[tuple[str, Any]]:
+    """How an operator is registered and with which function, in the order in which dispatch looks."""
+    dispatcher = DTensor._op_dispatcher
+    tables = {CUSTOM_HANDLER: dispatcher._custom_op_handlers}
+    tables |= {how: getattr(dispatcher.sharding_propagator, name, {}) for name, how in _TABLES.items()}
+    found = [
+        (how, getattr(table[operator], "func", table[operator])) for how, table in tables.items() if operator in table
+    ]
+    if found:
+        return found[: 2 if found[0][0] == CUSTOM_HANDLER else 1]
+    if operator is torch.ops.aten._local_scalar_dense.default:
+        return [("special case of the propagator", dispatcher.sharding_propagator.propagate_op_sharding_non_cached)]
+    has_fallback = hasattr(dispatcher.sharding_propagator, "decomp_strategy")
+    if has_fallback and operator in decomposition_table:
+        return [(DECOMPOSITION, decomposition_table[operator])]
+    return [(DECOMPOSITION, None)] if operator._can_decompose() else []
+
+
+class Activity(threading.local):
+    """What the current rank has done since ``clear``."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.redistributions: list[tuple[Any, Any, tuple[int, ...]]] = []
+        self.collectives = 0
+
+
+class _ReduceScatter:
+    """The threaded group's own can only add and average."""
+
+    def __init__(self, op: Any) -> None:
+        self.reduce = multi_threaded_pg._reduce_ops[getattr(op, "op", op)]
+
+    def work(self, by_rank: list[Any]) -> None:
+        for rank, ([output], _) in enumerate(by_rank):
+            output.detach().copy_(self.reduce([chunks[rank] for _, [chunks] in by_rank]))
+
+
+def make_threads_ranks() -> Activity:
+    """Lets each thread join a process group of its own. It cannot be undone, so call it in a fork."""
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    multi_threaded_pg._install_threaded_pg()
+    activity = Activity()
+    redistribute, start = _dispatch.redistribute_local_tensor, multi_threaded_pg.ProcessLocalGroup._start_coll
+
+    def noting_redistribute(local: Any, current: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if current.placements != target.placements:
+            activity.redistributions.append((current.placements[0], target.placements[0], tuple(current.shape)))
+        return redistribute(local, current, target, *args, **kwargs)
+
+    def noting_start(*args: Any) -> Any:
+        activity.collectives += 1
+        return start(*args)
+
+    _dispatch.redistribute_local_tensor = noting_redistribute
+    multi_threaded_pg.ProcessLocalGroup._start_coll = staticmethod(noting_start)
+    multi_threaded_pg.ReduceScatter = _ReduceScatter
+    _share_shape_propagation()
+    return activity
+
+
+def _share_shape_propagation() -> None:
+    """Output shapes do not depend on placements, yet DTensor works them out afresh for each, at most of the cost."""
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    propagate: Callable[[Any], Any] = propagator._propagate_tensor_meta_non_cached
+    known: dict[str, Any] = {}
+    lock = threading.RLock()
+
+    def without_placements(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [without_placements(item) for item in value]
+        return getattr(value, "tensor_meta", value)
+
+    def cached(schema: Any) -> Any:
+        arguments = [schema.args_schema, list(schema.kwargs_schema.items())]
+        key = f"{schema.op}{without_placements(arguments)}"
+        with lock:
+            if key not in known:
+                known[key] = propagate(schema)
+            return known[key]
+
+    propagator._propagate_tensor_meta_non_cached = cached
+
+
+def join_group(rank: int, ranks: int, store: Any) -> None:
+    dist.init_process_group("threaded", rank=rank, world_size=ranks, store=store)
+
+
+def abandon_collectives() -> None:
+    """Wakes the ranks that wait for one that has failed; they get SystemExit."""
+    with multi_threaded_pg.ProcessLocalGroup._coll_lock:
+        multi_threaded_pg.ProcessLocalGroup.exception_handle(None)
+
+
+def resume_collectives() -> None:
+    multi_threaded_pg.ProcessLocalGroup.reset()
+
+
+def preload() -> None:
+    """Pays once, before forking, for what DTensor imports on its first operator."""
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode():
+        torch.empty(2).add(1).sum()

@@ -1,0 +1,1 @@
+"""PyTorch as a source: names, signatures, kernels and sample calls."""

@@ -1,0 +1,125 @@
+"""A call joined to the torch function that runs it and to the names of its parameters."""
+
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from dryfit.ops import signatures
+from dryfit.ops.calls import DTYPES, SHORT_DTYPES, Call, Constant, Path, TensorSpec, map_leaves
+from dryfit.ops.pytorch import names
+from dryfit.ops.pytorch.tree import open_tree
+from dryfit.ops.results import Output, Parameter
+
+
+@dataclass(frozen=True)
+class Operation:
+    """``parameters`` is empty when no known signature fits the call."""
+
+    call: Call
+    parameters: tuple[Parameter, ...]
+
+    @classmethod
+    def of(cls, call: Call) -> "Operation":
+        overload = signatures.matching_overload(open_tree().overloads(call.name), call)
+        return cls(call, overload.parameters if overload else ())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Operation, (self.call, self.parameters)  # The cached function need not be picklable.
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        function = names.find_function(self.call.name)
+        assert function is not None, self.call.name
+        return function
+
+    @cached_property
+    def tensors(self) -> list[TensorSpec]:
+        return self.call.tensors
+
+    @cached_property
+    def tensor_paths(self) -> list[Path]:
+        return [path for path, leaf in self.call.leaves() if isinstance(leaf, TensorSpec)]
+
+    @cached_property
+    def tensor_names(self) -> list[str]:
+        return [self.label(path) for path in self.tensor_paths]
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """Every argument by name, with the defaults that are literals."""
+        given = signatures.bind(self.parameters, self.call) or {}
+        values = {each.name: given.get(each.name, signatures.default_value(each)) for each in self.parameters}
+        return {name: value for name, value in values.items() if value is not signatures.NO_LITERAL}
+
+    def named_path(self, path: Path) -> Path:
+        """The path with the parameter's name in place of its position."""
+        key = path[0]
+        if isinstance(key, str):
+            return path
+        for position, each in enumerate(self.parameters[: key + 1]):
+            if each.kind == "variadic":
+                return (each.name, key - position, *path[1:])
+        return (self.parameters[key].name if key < len(self.parameters) else f"arg{key}", *path[1:])
+
+    def label(self, path: Path) -> str:
+        name, *indices = self.named_path(path)
+        return str(name) + "".join(f"[{index}]" for index in indices)
+
+    def with_argument(self, name: str, value: Any) -> "Operation":
+        return self.with_call(signatures.with_argument(self.parameters, self.call, name, value))
+
+    def with_call(self, call: Call) -> "Operation":
+        return Operation(call, self.parameters)
+
+    def with_tensors(self, specs: Iterable[TensorSpec]) -> "Operation":
+        return self.with_call(self.call.with_tensors(specs))
+
+    def with_batch_dim(self, which: Container[int], size: int = 6) -> "Operation":
+        """Gives the tensors at these positions one more leading dim."""
+        specs = enumerate(self.tensors)
+        return self.with_tensors(replace(s, shape=(size, *s.shape), values=None) if i in which else s for i, s in specs)
+
+    def fill(self, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call's arguments with real tensors and torch's own constants."""
+        remaining = iter(tensors)
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, TensorSpec):
+                return next(remaining)
+            return getattr(torch, leaf.name) if isinstance(leaf, Constant) else leaf
+
+        args = map_leaves(self.call.args, real)
+        return args, {key: map_leaves(value, real) for key, value in self.call.kwargs.items()}
+
+    def run(self, tensors: Iterable[Any]) -> list[torch.Tensor]:
+        args, kwargs = self.fill(tensors)
+        return tensors_in(self.function(*args, **kwargs))
+
+    def meta_tensors(self) -> list[torch.Tensor]:
+        return [torch.empty(spec.shape, dtype=torch_dtype(spec), device="meta") for spec in self.tensors]
+
+    def run_without_data(self) -> list[torch.Tensor]:
+        with torch.device("meta"):
+            return self.run(self.meta_tensors())
+
+
+def torch_dtype(spec: TensorSpec) -> torch.dtype:
+    return getattr(torch, DTYPES[spec.dtype][0])
+
+
+def short_dtype(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return SHORT_DTYPES.get(name, name)
+
+
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in tensors_in(item)]
+    return [result] if isinstance(result, torch.Tensor) else []
+
+
+def outputs_of(tensors: Iterable[torch.Tensor]) -> tuple[Output, ...]:
+    return tuple(Output(tuple(tensor.shape), short_dtype(tensor.dtype)) for tensor in tensors)

@@ -1,0 +1,1 @@
+"""The sharding rules that hold, found by running shards against the whole."""
