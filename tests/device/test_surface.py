@@ -240,6 +240,26 @@ def test_running_out_is_reported_or_raised():
     dry_run(catching, gpu="l4", oom="raise")
 
 
+def test_a_script_can_set_the_allocator_in_its_environment():
+    def script():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        torch.empty(11 * MIB, dtype=torch.uint8, device="cuda")
+
+    assert dry_run(script).ranks[0].peak_reserved_bytes == 20 * MIB
+    asked = dry_run(script, alloc_conf="max_split_size_mb:512")
+    assert asked.ranks[0].peak_reserved_bytes == 12 * MIB and "as asked" in said(asked)
+
+
+def test_a_second_device_in_one_process_is_declared():
+    def script():
+        torch.set_default_device("cuda:0")
+        layer = nn.Linear(2, 2)
+        assert layer.to(0).weight is layer.weight and torch.tensor([1]).is_cuda
+        torch.zeros(1, device="cuda:1")
+
+    assert "tensors on cuda:1 were counted on it too" in said(dry_run(script, world=2))
+
+
 def test_compile_is_eager_and_declared():
     def script():
         model = torch.compile(nn.Linear(4, 4).cuda(), mode="max-autotune")

@@ -11,9 +11,9 @@ import torch
 
 from dryfit.device import attention, rng, streams, workspaces
 from dryfit.device.callsite import assume
+from dryfit.device.indices import set_device
 from dryfit.device.state import sim
 from dryfit.device.storage import settle
-from dryfit.device.tensor_api import check_index
 from dryfit.guard.patching import Patches
 
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
@@ -26,13 +26,6 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 def _always(value: Any) -> Any:
     return lambda *args, **kwargs: value
-
-
-def _set_device(device: Any) -> None:
-    index = device if isinstance(device, int) else torch.device(device).index
-    if index is not None and index >= 0:
-        check_index(index)
-        sim.device_chosen = True
 
 
 def _properties(device: Any = None) -> types.SimpleNamespace:
@@ -110,7 +103,7 @@ def _device_functions() -> dict[str, Any]:
         **{f"{name}Tensor": _legacy_type(f"{name}Tensor") for name in _LEGACY_TYPES},
         "stream": streams.StreamContext,
         "device_count": lambda: sim.device_count,
-        "set_device": _set_device,
+        "set_device": set_device,
         "get_device_properties": _properties,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or sim.spec.capability >= (8, 0),
         "get_arch_list": lambda: ["sm_{}{}".format(*sim.spec.capability)],
@@ -136,7 +129,7 @@ def _native_functions() -> dict[str, Any]:
             ("_cuda_getDevice", "_accelerator_getDeviceIndex", "_accelerator_exchangeDevice"),
             lambda *_: sim.device_index,
         ),
-        **dict.fromkeys(("_cuda_setDevice", "_accelerator_setDeviceIndex"), _set_device),
+        **dict.fromkeys(("_cuda_setDevice", "_accelerator_setDeviceIndex"), set_device),
         **dict.fromkeys(("_cuda_synchronize", "_accelerator_synchronizeDevice"), streams.synchronize),
         **dict.fromkeys(("_get_accelerator", "_accelerator_getAccelerator"), _always(accelerator)),
         **dict.fromkeys(
@@ -191,10 +184,15 @@ def _install_cuda_libraries(patches: Patches) -> None:
 def backend_module() -> types.ModuleType:
     """``torch.npu``, and what PyTorch asks of the backend under either name. It borrows from ``torch.cuda``."""
     module = types.ModuleType("torch.npu")
+
+    def borrowed(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(torch.cuda, name)
+
     vars(module).update(
-        __getattr__=lambda name: (
-            getattr(torch.cuda, name) if not name.startswith("__") else object.__getattribute__(module, name)
-        ),
+        __getattr__=borrowed,
+        manual_seed_all=rng.default_generator.manual_seed,
         get_amp_supported_dtype=_always([torch.float16, torch.bfloat16]),
         set_compile_mode=_nothing,
         **_device_functions(),

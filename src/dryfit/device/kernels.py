@@ -7,6 +7,7 @@ import torch
 from dryfit.device import roles, values, workspaces
 from dryfit.device.callsite import Site
 from dryfit.device.content import BLANK
+from dryfit.device.indices import check_index
 from dryfit.device.operators import Arguments, Keywords, Operator, replace, tensors_in
 from dryfit.device.plans import Given, Plan, mixed_devices, plan_for
 from dryfit.device.resizing import resize_tensor
@@ -127,6 +128,10 @@ def unscale(op: Operator, args: Arguments, kwargs: Keywords) -> None:
 
 def empty(op: Operator, args: Arguments, kwargs: Keywords) -> torch.Tensor:
     plan = plan_for(op, args, kwargs, [])
+    device = kwargs.get("device")
+    # PyTorch's own calls name the backend's index 0, whatever the rank's.
+    if device is not None and not plan.on_host and (device.index or device.type == "cuda"):
+        check_index(device.index)
     return blank(plan.fresh[0], op.name, plan.on_host, bool(kwargs.get("pin_memory")))
 
 

@@ -50,8 +50,8 @@ class Loop:
             roles.remember(module)
             path = _WRAPPER_NAMES.sub("", path).lstrip(".")
             roles.names[module] = ".".join(filter(None, (prefix, path or type(root).__name__)))
-        if not self.module_depth and not self.lasting:
-            roles.mark_lasting()
+        if not self.module_depth and not sim.step:
+            self.lasting = roles.mark_lasting()
 
     def watch_gradients(self, module: torch.nn.Module) -> None:
         """A sharding wrapper frees full-size gradients during the backward pass, so they are marked as they arrive."""
@@ -70,8 +70,8 @@ class Loop:
             follow_backward()
         if module not in roles.names:
             self.name_tree(module)
-        if not self.module_depth and not sim.in_backward and not self.optimizer_depth:
-            if torch.is_grad_enabled():
+        if not self.module_depth and not sim.in_backward:
+            if torch.is_grad_enabled() and not self.optimizer_depth:
                 self.stop_if_done()
             self.enter("forward")
         outer, sim.module = sim.module, roles.names[module]
@@ -88,7 +88,8 @@ class Loop:
 
     def backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outer = sim.module, sim.stream, sim.in_backward
-        phase = sim.phase if sim.in_backward or self.module_depth or self.optimizer_depth else "other"
+        # An optimizer may run the forward and backward passes itself, through a closure.
+        phase = sim.phase if sim.in_backward or self.module_depth else "optimizer" if self.optimizer_depth else "other"
         if not sim.in_backward:
             self.stop_if_done()
             self.backward_passes += 1
@@ -129,7 +130,7 @@ class Loop:
             sim.step += 1
             tally.next_step()
         if not sim.in_backward:
-            if not self.lasting:
+            if sim.step == 1:
                 roles.find_modules()
             self.lasting = roles.mark_lasting()
             self.enter("other")
@@ -138,7 +139,9 @@ class Loop:
         roles.find_modules()
         roles.mark_gradients()
         at_end = roles.mark_lasting()
-        return {**(self.lasting or at_end), "steps": sim.step}
+        # The script's model may be gone by now, and an optimizer that steps inside backward was never counted.
+        lasting = {name: self.lasting.get(name) or nbytes for name, nbytes in at_end.items()}
+        return {**lasting, "steps": sim.step}
 
 
 loop = Loop()

@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,6 +89,7 @@ def start(job: Job, rank: int, peers: Peers, stop: Callable[[], None]) -> None:
         device_bytes=job.device.memory_bytes,
     )
     os.environ.update(world.torchrun_environment())
+    sim.before_first_allocation.append(partial(_follow_alloc_conf, _alloc_conf_in_environment()))
     phases.loop.step_limit = settings.steps if job.model is None else 0
     attention.set_default_order()
     notes = logging.getLogger("dryfit.trainer")
@@ -95,6 +97,21 @@ def start(job: Job, rank: int, peers: Peers, stop: Callable[[], None]) -> None:
     notes.propagate = False
     for rule in _NPU_RULES if sim.kind == "npu" else ():
         sim.recorder.assume("npu", rule)
+
+
+def _alloc_conf_in_environment() -> str:
+    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+
+
+def _follow_alloc_conf(inherited: str) -> None:
+    """The allocator reads its variable when it starts, so a script can still set it."""
+    own, asked = _alloc_conf_in_environment(), sim.job.dry_run.alloc_conf
+    if own in (inherited, asked):
+        return
+    if asked == inherited:
+        sim.recorder.configure(own)
+    else:
+        assume(f"the script sets the allocator to {own!r}, but {asked!r} was simulated, as asked")
 
 
 def finish(metadata: dict[str, Any], ended: str) -> dict[str, Any]:
@@ -105,6 +122,3 @@ def finish(metadata: dict[str, Any], ended: str) -> dict[str, Any]:
     overhead, source = sim.job.overhead(sim.communicators)
     summary = {**lasting, **tally.summary(), "overhead_bytes": overhead, "overhead_source": source, "ended": ended}
     return sim.recorder.snapshot(metadata, summary | {"seconds": {"cpu": sum(os.times()[:2])}})
-
-
-__all__ = ["assume", "finish", "install", "start"]

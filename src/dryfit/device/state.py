@@ -49,6 +49,7 @@ class Simulation:
         self.module = ""
         self.in_backward = False
         self.communicators = 0
+        self.before_first_allocation: list[Callable[[], None]] = []
 
     @property
     def device_count(self) -> int:

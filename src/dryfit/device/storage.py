@@ -187,6 +187,8 @@ def book(nbytes: int, tag: Tag, role: str, on_host: bool = False, pinned: bool =
             settle()
         if on_host and sim.kind != "cpu":
             return sim.recorder.allocate_host(nbytes, pinned, tag, role)
+        if sim.before_first_allocation:
+            sim.before_first_allocation.pop()()
         try:
             return sim.recorder.allocate(nbytes, sim.stream, tag, role)
         except OutOfMemory as error:

@@ -7,8 +7,8 @@ import torch
 import torch.utils._device
 
 from dryfit.device import streams, values
-from dryfit.device.callsite import assume
 from dryfit.device.content import BLANK, computing, is_real
+from dryfit.device.indices import check_index
 from dryfit.device.kernels import blank
 from dryfit.device.state import native, sim
 from dryfit.device.storage import adopt, block_of, block_of_storage, flat_layout, resize
@@ -39,24 +39,11 @@ def underneath(device: Any) -> Any:
     if sim.kind == "cpu" or type(device) not in (int, str, _Device):
         return device
     named = _Device(sim.kind, device) if type(device) is int else _Device(device)
-    if named.type != sim.kind:
+    if named.type not in (sim.kind, backend().type):
         return device
-    check_index(named.index)
+    if named != backend():
+        check_index(named.index)
     return backend()
-
-
-def check_index(index: int | None) -> None:
-    if index is None or index == sim.device_index:
-        return
-    if index >= sim.device_count:
-        raise RuntimeError(
-            f"CUDA error: invalid device ordinal. The simulated node has {sim.device_count} device(s), so there is no "
-            f"{sim.kind}:{index}; --world-size sets how many there are."
-        )
-    if not sim.device_chosen:
-        sim.device_index, sim.device_chosen = index, True
-    else:
-        assume(f"a rank has one simulated device: tensors on {sim.kind}:{index} were counted on it too")
 
 
 class _DeviceType(type):
@@ -82,7 +69,7 @@ class _DeviceType(type):
 def is_dataless(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory does not hold its values: it is on the device, or a large one on the host."""
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) or tensor.layout is not torch.strided:
-        return _true_device(tensor) == backend()
+        return tensor.device.type == sim.kind != "cpu"
     return not tensor.is_meta and not is_real(tensor, block_of(tensor))
 
 
@@ -250,11 +237,11 @@ def install_readers(patches: Patches) -> None:
 
 
 def install_surface(patches: Patches) -> None:
-    on_device = property(lambda self: _true_device(self) == backend())
+    on_device = property(lambda self: self.device.type == sim.kind)
     for name, member in {
         "device": property(lambda self: shown(_true_device(self))),
         f"is_{sim.kind}": on_device,
-        "get_device": lambda self: sim.device_index if _true_device(self) == backend() else -1,
+        "get_device": lambda self: sim.device_index if self.device.type == sim.kind else -1,
         "to": _to,
         sim.kind: _to_device,
         "type": _type,

@@ -28,8 +28,9 @@ from dryfit.device.rng import DeviceGenerator, default_generator
 from dryfit.device.storage import Block, adopt, block_of
 
 _ORDERINGS = {"gt", "ge", "lt", "le", "gt_", "ge_", "lt_", "le_"}
-# Routers scatter unknown weights into zeros and then ask which are positive.
+# Routers scatter unknown weights into zeros, or mask them, and then ask which are positive.
 _SCATTERS = {"scatter", "scatter_", "_index_put_impl_"}
+_MASKING = {"mul", "where"}
 _KEEPS_UNIFORM = {"fill_", "zero_", "copy_", "any", "all"}
 # Small host tensors get their values at once, because C++ code may read their memory.
 _EAGER_HOST_BYTES = 1 << 20
@@ -159,7 +160,7 @@ def propagate(
 
 
 def _scatters_routed(op: Operator, inputs: list[torch.Tensor]) -> bool:
-    if op.base not in _SCATTERS or not is_known(inputs[0]):
+    if op.base not in _MASKING and not (op.base in _SCATTERS and is_known(inputs[0])):
         return False
     return any(block and block.content and block.content.flags & ROUTED for block in map(block_of, inputs))
 
@@ -195,7 +196,8 @@ def _compute(
             old.content = None
         values[id(tensor)] = old
         targets.append((old, nbytes))
-    if not uniform and (too_large or not all(within_limit(size, is_float(like.dtype)) for like, size in targets)):
+    too_large |= not all(within_limit(size, is_float(like.dtype) and not flags & ROUTED) for like, size in targets)
+    if too_large and not uniform:
         forget(written)
         return
 
