@@ -28,7 +28,8 @@ def simulate(job: str | os.PathLike[str] | Mapping[str, Any] | Callable[[], Any]
     built = source.build()
     if not built.dry_run.enabled:
         raise InputError("dry_run.enabled is false, so there is no result. Pass dry_run__enabled=True.")
-    return run_job(built, function=function)
+    with source.locating_errors():
+        return run_job(built, function=function)
 
 
 def run_job(
@@ -43,10 +44,10 @@ def run_job(
         staging.mkdir()
         with Launcher() as launcher:
             launcher.simulate(job, staging, on_progress=on_progress, function=function)
-        if out is None:
-            return load(staging)
-        publish_run(staging, out)
-    return load(out)
+        run = load(staging)
+        if out is not None:
+            publish_run(staging, out)
+    return run.model_copy(update={"path": None if out is None else str(out)})
 
 
 def check_writable(out: Path) -> None:

@@ -9,6 +9,7 @@ import yaml
 from dryfit.errors import InputError
 from dryfit.job import Job, load_job
 from dryfit.job.messages import all_keys
+from dryfit.job.model_config import read_config
 from dryfit.job.schema import job_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -138,6 +139,12 @@ def test_a_mistake_is_named_with_its_file_and_line(line, words):
 def test_what_cannot_work_together_is_refused_by_name(overrides, words):
     message = refusal(MODEL, overrides)
     assert all(word in message for word in words), message
+
+
+def test_a_config_saved_by_another_tool_gives_the_same_sizes():
+    clean = json.loads(Path("config.json").read_text())
+    Path("untidy.json").write_text(json.dumps(clean | {"hidden_size": 4096.0, "num_key_value_heads": "8"}), "utf-16")
+    assert repr(read_config("untidy.json")) == repr(clean)
 
 
 def test_limits():

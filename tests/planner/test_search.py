@@ -201,7 +201,7 @@ def test_a_bad_request_gets_a_hint(options, hint):
 def test_the_cost_follows_the_documented_method():
     job = load_job(JOB | {"accelerator": {"tp_size": 2, "pp_size": 2}})
     calls = [
-        Collective(op="all_gather", group_size=2, group_stride=2, bytes=300 * 10**9, count=2),
+        Collective(op="all_gather", group_size=2, group_stride=2, bytes=600 * 10**9, count=2),
         Collective(op="all_reduce", group_size=2, group_stride=1, bytes=150 * 10**9),
     ]
     work = Work(flops={"bfloat16": 624e12}, collectives=calls, to_host_bytes=8 * 10**9)

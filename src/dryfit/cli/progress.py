@@ -3,11 +3,13 @@
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 _RANKS_SHOWN = 4
+_LOG_SECONDS = 5
 
 
 @contextmanager
@@ -33,7 +35,15 @@ def rank_progress(title: str) -> Iterator[Callable[[int, str], None]]:
     """Yields ``on_progress(rank, text)``: one live line on a terminal, plain lines in a log."""
     if not sys.stderr.isatty():
         print(title, file=sys.stderr, flush=True)
-        yield lambda rank, text: print(f"rank {rank}: {text}", file=sys.stderr, flush=True)
+        due = time.monotonic() + _LOG_SECONDS
+
+        def log(rank: int, text: str) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + _LOG_SECONDS
+                print(f"rank {rank}: {text}", file=sys.stderr, flush=True)
+
+        yield log
         return
 
     from rich.console import Console

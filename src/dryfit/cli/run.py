@@ -32,7 +32,8 @@ def command(words: JobWords, as_json: bool, **options: str | None) -> int:
     Everything after a script or module is passed to it. --KEY=VALUE sets any key of the job file; the value is
     YAML. Exit status: 0 it fits, 1 the simulation failed, 2 bad input, 3 it does not fit.
     """
-    job = words.source(options).build()
+    source = words.source(options)
+    job = source.build()
     if not _is_simulating_worker(job):
         return 0
     if not job.dry_run.enabled:
@@ -44,7 +45,7 @@ def command(words: JobWords, as_json: bool, **options: str | None) -> int:
     from dryfit.reports.text import print_run
 
     title = f"Simulating {job.dry_run.virtual_world_size} x {job.device.name}"
-    with unwinding_on_termination(), rank_progress(title) as on_progress:
+    with unwinding_on_termination(), source.locating_errors(), rank_progress(title) as on_progress:
         run = run_job(job, on_progress)
     if as_json:
         click.echo(json.dumps(run.to_json(), indent=2))

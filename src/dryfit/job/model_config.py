@@ -1,6 +1,7 @@
 """A model's config.json and the sizes in it, without torch."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from dryfit.job.hub import fetch_config
 from dryfit.job.problems import KeyProblem
 from dryfit.job.sections import Model
 from dryfit.job.text import read_text
+from dryfit.job.values import read_number
 
 MAX_CONFIG_BYTES = 16 * 2**20
 
@@ -53,7 +55,17 @@ def read_config(config_path: str) -> dict[str, Any]:
         raise KeyProblem("model.config_path", f"{path} {reason}.") from None
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise KeyProblem("model.config_path", f'{path} has no "model_type", so it is not a transformers config.')
-    return config
+    defaults = architecture(config["model_type"]).defaults
+    return {name: _as_declared(name, value, defaults.get(name)) for name, value in config.items()}
+
+
+def _as_declared(name: str, value: Any, default: Any) -> Any:
+    """transformers refuses a size that an editor or another tool saved as "4096" or 4096.0."""
+    is_size = type(default) is not float and re.search(r"^(n|num|max)_|_(size|dim|rank|window)$", name)
+    number = read_number(value) if isinstance(value, str) and (is_size or type(default) in (int, float)) else value
+    if is_size and isinstance(number, float) and number.is_integer():
+        return int(number)
+    return value if number is None else number
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

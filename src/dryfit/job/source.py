@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from dryfit.errors import InputError
 from dryfit.job import files
-from dryfit.job.messages import problems_in
+from dryfit.job.messages import all_keys, problems_in
 from dryfit.job.model_checks import check_model
 from dryfit.job.problems import KeyProblem, shown
 from dryfit.job.spec import Job
@@ -138,6 +138,17 @@ class JobSource:
         lines = [": ".join(filter(None, (self._label(problem), str(problem)))) for problem in problems]
         more = [f"... and {len(lines) - _SHOWN_PROBLEMS} more."] if len(lines) > _SHOWN_PROBLEMS else []
         return InputError("\n".join(lines[:_SHOWN_PROBLEMS] + more))
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Add the file and line to a refusal that comes from a rank, once the model has been built."""
+        try:
+            yield
+        except InputError as error:
+            key, _, message = str(error).partition(": ")
+            if key not in (*all_keys(), *self.origins):
+                raise
+            raise self.located(KeyProblem(key, message)) from None
 
     def _label(self, problem: KeyProblem) -> str:
         written = next((key for key in (problem.key, *problem.related) if key in self.origins), problem.key)

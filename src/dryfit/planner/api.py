@@ -9,6 +9,7 @@ from dryfit.job import Job, JobSource
 from dryfit.job.problems import did_you_mean
 from dryfit.job.source import keyword_key
 from dryfit.job.values import read_bytes
+from dryfit.launch import Launcher
 from dryfit.planner.questions import Question, ask, ask_argument
 from dryfit.planner.results import Plans
 from dryfit.planner.search import Search
@@ -35,6 +36,8 @@ def plan(
 
     Other keywords are overrides, as for ``simulate``. A setting that is overridden or named in ``pin`` is not varied.
     """
+    if callable(job):
+        raise InputError("plan needs a job file, a mapping or a script. For a function, call simulate in a loop.")
     source = JobSource.of(job).with_keywords(overrides)
     pins = [pin] if isinstance(pin, str) else pin
     overridden = varied_keys_in(JobSource().with_keywords(overrides))
@@ -70,7 +73,8 @@ class Request:
             raise InputError("dry_run.enabled is false, so nothing can be simulated. Add --dry_run.enabled=true.")
         # Every plan repeats these, so that its overrides are all that has to be pasted.
         self.always = {key: value_in(job, key) for key in overridden}
-        if job.model is not None and job.dry_run.ranks != "auto":
+        # Which rank is the worst changes with the layout. A script's author knows its ranks, and keeps the choice.
+        if job.dry_run.ranks != "auto" and (job.model is not None or find):
             self.always["dry_run.ranks"] = "auto"
         self.source, self.job, self.top = source.updated(self.always), job, top
         self.pinned = {*overridden, *(key for name in pins for key in pinned_keys(name))}
@@ -78,9 +82,7 @@ class Request:
 
     def run(self, on_progress: OnProgress | None = None, simulate: Simulate | None = None) -> Plans:
         if simulate is None:
-            from dryfit.launch import Launcher
-
-            with Launcher() as launcher:
+            with Launcher() as launcher, self.source.locating_errors():
                 return self.run(on_progress, simulating_with(launcher))
         trials = Trials(self.source, simulate, self.headroom_bytes, on_progress)
         if self.question is not None:

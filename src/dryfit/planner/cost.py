@@ -92,10 +92,9 @@ def _is_data_parallel(job: Job, call: Collective) -> bool:
 
 def _seconds(device: DeviceSpec, call: Collective) -> float:
     kind, size, stride = _kind(call), max(call.group_size, 1), max(call.group_stride, 1)
-    nbytes = call.bytes * call.count
     if kind == "alltoall":
-        return exchange_seconds(device, nbytes, size, stride)
+        return exchange_seconds(device, call.bytes, size, stride)
     if kind in ("send", "recv"):
         same_node = size * stride <= device.devices_per_node
-        return nbytes / ((device.link_gbps if same_node else device.network_gbps) * 1e9)
-    return ring_seconds(device, nbytes, size, stride, call.count) * (2 if kind == "allreduce" else 1)
+        return call.bytes / ((device.link_gbps if same_node else device.network_gbps) * 1e9)
+    return ring_seconds(device, call.bytes, size, stride, call.count) * (2 if kind == "allreduce" else 1)

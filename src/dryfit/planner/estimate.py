@@ -85,14 +85,14 @@ class Estimator:
         resting = shard + state + (gradients if count > 1 else 0)
         kept, _, whole = self._kept(layout, savings)
         layer, table = self._layer_parameters(layout), self.embedding / layout.tp
-        stay_gathered = layers if not savings.reshard or layout.pp > 1 else 2
-        gathered = self.half * (stay_gathered * layer + (2 if layout.pp == 1 else 1) * table)
+        stay_gathered = layers if not savings.reshard or layout.pp > 1 else 1
+        gathered = self.half * stay_gathered * layer
         logits = self._tokens(layout) * self.shape.vocabulary / (layout.tp if layout.loss_parallel else 1)
-        at_loss = layers * kept + 12 * logits / savings.loss_chunks + self.half * table * self.trained
+        at_loss = layers * kept + 12 * logits / savings.loss_chunks + self.half * table * (1 + self.trained)
         in_flight = count if self.job.accelerator.pp_schedule == "gpipe" else min(count, layout.pp)
-        reducing = self.trained * (self.half + 2 * self.reduced) * layer
+        reducing = self.trained * (self.half + self.reduced) * layer
         in_backward = (in_flight if layout.pp > 1 else 1) * layers * kept + 1.5 * whole + reducing
-        last_reduction = self.trained * (self.half + self.reduced) * table * (2 if layout.pp == 1 else 1)
+        last_reduction = self.trained * (self.half + self.reduced) * table
         return max(
             resting + gathered + max(at_loss, in_backward),
             shard + state + gradients + gathered + max(last_reduction, 1.5 * whole + reducing),
@@ -110,6 +110,8 @@ class Estimator:
         _, swapped, whole = self._kept(layout, savings)
         weights = layers * self._layer_parameters(layout) + 2 * self.embedding / layout.tp / layout.pp
         traffic = count * passes * (4 * layers * whole + 3 * weights * self.half)
+        # Each chunk of the loss reads the head again and adds to its gradient.
+        traffic += count * savings.loss_chunks * self.embedding / layout.tp * (3 * self.half + 12 * self.trained)
         kernels = count * layers * _KERNELS_PER_LAYER * passes / 3
         dtype = self.job.fsdp_config.mix_precision.param_dtype
 

@@ -25,6 +25,11 @@ class Plan:
         return self.run.headroom_bytes or 0
 
     @property
+    def tight(self) -> bool:
+        """It fits only because the allocator flushes its cache, which is slow and leaves no margin."""
+        return self.fits and any(rank.flushes for rank in self.run.ranks)
+
+    @property
     def host_peak_bytes(self) -> int:
         return max(rank.host_peak_bytes for rank in self.run.ranks)
 
@@ -37,6 +42,7 @@ class Plan:
         return {
             "overrides": self.overrides,
             "fits": self.fits,
+            "tight": self.tight,
             "peak_reserved_bytes": self.peak_reserved_bytes,
             "headroom_bytes": self.headroom_bytes,
             "host_peak_bytes": self.host_peak_bytes,
@@ -44,7 +50,7 @@ class Plan:
             "estimated_step_parts": asdict(self.cost),
             "worst_rank": worst.rank,
             "simulated_ranks": [rank.rank for rank in self.run.ranks],
-            **worst.model_dump(mode="json", include={"overhead_bytes", "at_peak", "flushes", "assumptions"}),
+            **worst.model_dump(mode="json", include={"overhead_bytes", "at_peak", "assumptions"}),
         }
 
 

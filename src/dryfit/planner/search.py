@@ -16,7 +16,7 @@ _LAYOUTS = 150  # whose savings are worked out in full
 _ROUNDS = 5
 _ROUNDS_WITHOUT_A_PLAN = 8
 _SAME_COST = 1.03  # closer costs than this are a tie, which fewer changes win
-_FRAGMENTATION = 1.12  # room that a candidate is given, without expandable segments, before it counts as promising
+_FRAGMENTATION = 1.25  # with less room than this, a candidate is tried with expandable segments
 
 Features = frozenset[str]
 
@@ -27,11 +27,8 @@ class Candidate:
     savings: Savings
     seconds: float
     peak_bytes: float
+    need: float  # with room for fragmentation
     changes: int
-
-    @property
-    def need(self) -> float:
-        return self.peak_bytes * (1 if EXPANDABLE in self.savings.alloc_conf else _FRAGMENTATION)
 
     @property
     def features(self) -> Features:
@@ -51,6 +48,10 @@ class Candidate:
     def family(self) -> tuple[Any, ...]:
         """Only a family's best is shown, so that the plans are real alternatives."""
         return *self.layout[:4], self.features - {"chunks"}
+
+    def is_leaner_than(self, other: "Candidate") -> bool:
+        expands = EXPANDABLE in self.savings.alloc_conf and EXPANDABLE not in other.savings.alloc_conf
+        return self.peak_bytes <= other.peak_bytes * (1 if expands else 0.98)
 
     def outdoes(self, other: "Candidate") -> bool:
         """Whether ``other`` only adds to this one, without being cheaper or clearly smaller."""
@@ -88,7 +89,11 @@ class Search:
     def _candidate(self, layout: Layout, savings: Savings) -> Candidate:
         differing = zip((*layout, *savings), (*self.space.given_layout, *self.space.given_savings), strict=True)
         seconds, peak = self.estimator.step_seconds(layout, savings), self.estimator.peak_bytes(layout, savings)
-        return Candidate(layout, savings, seconds, peak, sum(ours != given for ours, given in differing))
+        avoidable = EXPANDABLE not in savings.alloc_conf and "alloc_conf" not in self.space.pinned
+        changes = sum(ours != given for ours, given in differing)
+        # The job as it is gets every chance.
+        need = peak * (_FRAGMENTATION if avoidable and changes else 1)
+        return Candidate(layout, savings, seconds, peak, need, changes)
 
     def _enumerate(self) -> list[Candidate]:
         """Cheapest first, without what is hopeless even if the estimate is far too high."""
@@ -118,31 +123,34 @@ class Search:
 
     def run(self, top: int) -> Plans:
         for number in range(_ROUNDS_WITHOUT_A_PLAN):
-            found = len(self._best_of_each_family())
-            if number >= _ROUNDS and found:
+            any_fits = any(plan.fits for plan in self.trials.finished)
+            if number >= _ROUNDS and any_fits:
                 break
             # A round's size does not depend on the machine, so neither do the plans.
-            chosen = self._take(self._promising(top), max(top - found, 2))
-            if not chosen and not found:
+            chosen = self._take(self._promising(top), max(top - len(self._settled()), 2))
+            if not chosen and not any_fits:
                 chosen = self._take(self._leanest(), 2)
             if not chosen:
                 break
             self.tried.update(zip(chosen, self.trials.run(list(chosen.values())), strict=True))
-        plans = [plan for _, plan in self._best_of_each_family().values()]
-        plans.sort(key=lambda plan: (plan.estimated_step_seconds, len(plan.overrides)))
-        return self.trials.result(plans[:top])
+        best = sorted(self._best_of_each_family().values(), key=_preference)[:top]
+        return self.trials.result(sorted(best, key=lambda plan: plan.estimated_step_seconds))
 
-    def _best_of_each_family(self) -> dict[tuple[Any, ...], tuple[Candidate, Plan]]:
+    def _best_of_each_family(self) -> dict[Candidate, Plan]:
         fitting = [(candidate, plan) for candidate, plan in self.tried.items() if plan and plan.fits]
-        fitting.sort(key=lambda pair: pair[1].estimated_step_seconds, reverse=True)
-        return {candidate.family: (candidate, plan) for candidate, plan in fitting}
+        fitting.sort(key=lambda pair: _preference(pair[1]), reverse=True)
+        return dict({candidate.family: (candidate, plan) for candidate, plan in fitting}.values())
+
+    def _settled(self) -> list[Candidate]:
+        """The best of each family that has a plan with room to spare."""
+        return [candidate for candidate, plan in self._best_of_each_family().items() if not plan.tight]
 
     def _take(self, ordered: Iterable[Candidate], count: int) -> dict[Candidate, Overrides]:
         """The first valid candidates, one per family, those that share nothing with a failure first."""
         proven = frozenset().union(*(one.features for one, plan in self.tried.items() if plan))
         blamed = [one.features - proven for one, plan in self.tried.items() if plan is None]
         suspects = frozenset().union(*blamed)
-        fitting = [one for one, plan in self.tried.items() if plan and plan.fits]
+        settled = self._settled()
         chosen: dict[Candidate, Overrides] = {}
         if suspects:
             ordered = (one for one in ordered if not any(fault and fault <= one.features for fault in blamed))
@@ -150,7 +158,7 @@ class Search:
         for candidate in ordered:
             if candidate in self.tried or any(candidate.family == other.family for other in chosen):
                 continue
-            if any(other.outdoes(candidate) for other in (*fitting, *chosen)):
+            if any(other.outdoes(candidate) for other in (*settled, *chosen)):
                 continue
             if (overrides := self._overrides(candidate)) is not None:
                 chosen[candidate] = overrides
@@ -160,9 +168,9 @@ class Search:
 
     def _promising(self, top: int) -> Iterator[Candidate]:
         """Those expected to fit and to be among the best, cheapest first."""
-        best = {family: candidate.seconds for family, (candidate, _) in self._best_of_each_family().items()}
+        best = {candidate.family: candidate.seconds for candidate in self._settled()}
         to_beat = sorted(best.values())[top - 1] if len(best) >= top else math.inf
-        misses = [one for one, plan in self.tried.items() if plan and not plan.fits]
+        misses = [one for one, plan in self.tried.items() if plan and (plan.tight or not plan.fits)]
         corrections: dict[Features, float] = {}
         for one in self.candidates:
             if one.seconds * _SAME_COST**2 >= to_beat:
@@ -173,7 +181,7 @@ class Search:
                 continue
             if one.seconds * _SAME_COST**2 >= best.get(one.family, math.inf):
                 continue
-            if not any(miss.family == one.family and one.need > 0.98 * miss.need for miss in misses):
+            if not any(miss.family == one.family and not one.is_leaner_than(miss) for miss in misses):
                 yield one
 
     def _leanest(self) -> list[Candidate]:
@@ -213,6 +221,10 @@ class Search:
                 self.refused.add(candidate.layout)
             return None
         return self.trials.source.needed(overrides, [key for key in reversed(derived) if key not in self.always])
+
+
+def _preference(plan: Plan) -> tuple[bool, float, int]:
+    return plan.tight, plan.estimated_step_seconds, len(plan.overrides)
 
 
 def _cost_class(seconds: float, least: float) -> int:

@@ -63,7 +63,7 @@ def _figures(plan: Plan) -> str:
     ]
     if plan.host_peak_bytes >= 2**30:
         parts.append(f"host {format_bytes(plan.host_peak_bytes)} per rank")
-    if plan.fits and plan.run.worst.flushes:
+    if plan.tight:
         parts.append("tight: the allocator has to flush its cache")
     return ", ".join(parts)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from dryfit.errors import DryfitError, InputError
 from dryfit.job import Job, JobSource
+from dryfit.launch.launcher import Launcher, usable_cores
 from dryfit.planner.cost import traced_cost
 from dryfit.planner.results import Answer, Failure, Plan, Plans
 from dryfit.reports.api import load
@@ -18,7 +19,7 @@ Simulate = Callable[[Job], Run]
 OnProgress = Callable[[int, int, int], None]  # finished, started, fitting
 
 
-def simulating_with(launcher: Any) -> Simulate:
+def simulating_with(launcher: Launcher) -> Simulate:
     def simulate(job: Job) -> Run:
         with tempfile.TemporaryDirectory(prefix="dryfit-plan-", ignore_cleanup_errors=True) as staging:
             launcher.simulate(job, Path(staging), quiet=True)
@@ -50,8 +51,8 @@ class Trials:
         """Each candidate's result, in order; None where the simulation failed."""
         self._started += len(candidates)
         self._report()
-        # The launcher holds the number of running ranks to the number of cores.
-        pool = ThreadPoolExecutor(max(len(candidates), 1))
+        # One more than the cores, so that a round of three on two cores leaves neither idle.
+        pool = ThreadPoolExecutor(usable_cores() + 1)
         try:
             return list(pool.map(self._try, candidates))
         finally:
