@@ -41,6 +41,7 @@ EXPERT_PARALLEL = [
     "qwen_moe world=2 ep=2",
     "qwen_moe world=4 ep=2 model.experts=eager checkpoint=full",
     "qwen_moe world=3 batch=3",
+    "deepseek world=4 ep=2 checkpoint=selective fsdp_config.backward_prefetch_depth=1",
     "qwen_moe world=4 ep=2 shard=2",
     "deepseek world=4 ep=2 tp=2 checkpoint=selective",
 ]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dryfit.job import Job
@@ -53,6 +54,17 @@ def _reducing_in(dtype: torch.dtype) -> Callable[..., Any]:
     return reduce
 
 
+class ExpertUnit(nn.Module):
+    """Holds a layer's experts and runs the whole layer, so that FSDP's hooks stay outside what is recomputed."""
+
+    def __init__(self, experts: list[nn.Module], forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.experts, self._run = nn.ModuleList(experts), forward
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs)
+
+
 def shard(stage: Stage, experts: list[nn.Module], job: Job, world: World) -> None:
     """One FSDP unit for each layer, the embedding and the head, and for ``experts``, which have ranks of their own."""
     anatomy, settings, device = stage.anatomy, job.fsdp_config, world.device
@@ -72,12 +84,18 @@ def shard(stage: Stage, experts: list[nn.Module], job: Job, world: World) -> Non
                     anatomy.reshape(owner, name, (1,))
         done.update(module.modules())
         options = {"reshard_after_forward": reshard, "mp_policy": precision, "offload_policy": offload} | changes
-        fully_shard(module, mesh=meshes[sharding], **options)
+        sharded = {weight for weight in module.parameters() if isinstance(weight, DTensor)}
+        fully_shard(module, mesh=meshes[sharding], ignored_params=sharded, **options)
 
     shared = _modules_sharing_weights(stage)
+    for layer in anatomy.layers.values():
+        if inside := [module for module in layer.modules() if module in experts]:
+            layer.expert_unit = ExpertUnit(inside, layer.forward)
+            layer.forward = layer.expert_unit.__call__
+            unit(layer.expert_unit, world.experts, mp_policy=replace(precision, cast_forward_inputs=False))
     for module in experts:
-        # The routing weights stay in the router's precision.
-        unit(module, world.experts, mp_policy=replace(precision, cast_forward_inputs=False))
+        if module not in done:
+            unit(module, world.experts)
     layers = [layer for layer in anatomy.layers.values() if shared.isdisjoint(layer.modules())]
     for layer in dict.fromkeys(layers):
         unit(layer)
@@ -90,12 +108,7 @@ def shard(stage: Stage, experts: list[nn.Module], job: Job, world: World) -> Non
     if head is not None:
         # Backward begins here at once, so resharding would only gather it again.
         unit(head if stage.chunked_loss is None else stage.chunked_loss, reshard_after_forward=False)
-    unit(
-        stage,
-        reshard_after_forward=False,
-        mp_policy=replace(precision, cast_forward_inputs=False),
-        ignored_params=set(head.parameters()) if head is not None else None,
-    )
+    unit(stage, reshard_after_forward=False, mp_policy=replace(precision, cast_forward_inputs=False))
     _prefetch(layers, settings)
 
 

@@ -127,8 +127,7 @@ def _dispatch(experts: Experts, local_count: int, ep: Axis, *args: Any, **kwargs
     rows = _compute(experts, rows, local_ids.repeat_interleave(received, output_size=sum(receive)))
     rows = collectives.all_to_all(rows, ep, send, receive)
     rows = rows[order.argsort()].view(*chosen.shape, -1)
-    # A copy, because FSDP's hook on a view is lost if the model adds to it in place.
-    return torch.bmm(weights.to(rows.dtype)[:, None], rows)[:, 0].to(hidden.dtype, copy=True)
+    return torch.bmm(weights.to(rows.dtype)[:, None], rows)[:, 0].to(hidden.dtype)
 
 
 def _compute(experts: Experts, rows: Tensor, ids: Tensor) -> Tensor:
