@@ -32,21 +32,25 @@ def simulate_deepseek(out: Path) -> Path:
     return out
 
 
-def seconds_to_draw(page_file: Path) -> tuple[float, int]:
-    """The median of five loads, each in a new tab, and the number of events drawn."""
+def seconds_to_draw(page_file: Path) -> tuple[float, float, int]:
+    """Elapsed time and the tab's CPU time, as medians of five loads in new tabs, and the number of events drawn."""
     chromium = shutil.which("chromium") or sys.exit("This benchmark needs chromium on PATH.")
-    seconds = []
+    seconds, cpu_seconds = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         for _ in range(5):
             page = browser.new_page(offline=True)
+            devtools = page.context.new_cdp_session(page)
+            devtools.send("Performance.enable")
             started = time.perf_counter()
             page.goto(page_file.as_uri())
-            page.wait_for_selector("body[data-ready]")
+            page.wait_for_function("() => 'ready' in document.body.dataset")
             events = page.evaluate("new Promise((done) => requestAnimationFrame(() => done(state.timeline.last + 1)))")
             seconds.append(time.perf_counter() - started)
+            metrics = {row["name"]: row["value"] for row in devtools.send("Performance.getMetrics")["metrics"]}
+            cpu_seconds.append(metrics["ProcessTime"])
             page.close()
-    return statistics.median(seconds), events
+    return statistics.median(seconds), statistics.median(cpu_seconds), events
 
 
 def main() -> int:
@@ -57,9 +61,10 @@ def main() -> int:
         ranks = write_page(run, page_file).ranks
         writing = time.process_time() - started
         megabytes = page_file.stat().st_size / 1e6
-        seconds, events = seconds_to_draw(page_file)
+        seconds, cpu_seconds, events = seconds_to_draw(page_file)
     print(f"ranks: {len(ranks)}, allocations and frees of the worst: {events:,}, written in {writing:.1f} CPU s")
-    print(f"file: {megabytes:.2f} MB (limit {MAX_MEGABYTES}), drawn in {seconds:.2f} s (limit {MAX_SECONDS})")
+    print(f"file: {megabytes:.2f} MB (limit {MAX_MEGABYTES})")
+    print(f"drawn in {seconds:.2f} s (limit {MAX_SECONDS}), using {cpu_seconds:.2f} CPU s in the tab")
     return int(megabytes >= MAX_MEGABYTES or seconds >= MAX_SECONDS)
 
 

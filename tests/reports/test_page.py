@@ -96,6 +96,8 @@ def test_dragging_zooms_and_clicking_picks_a_moment(show, pipeline):
     page.mouse.click(box["x"] + box["width"] * 0.5, y)
     expect(page.locator("#moment")).to_contain_text("(step 3, backward)")
     expect(page.locator("#alive table")).to_contain_text("gradient")
+    page.uncheck("#to-capacity")
+    assert page.evaluate("state.charts[0].plot.scales.x.min") == device
     page.get_by_text("Go to the peak").click()
     page.get_by_role("button", name="Host").click()
     expect(page.locator("#alive table")).to_contain_text("input, pinned")

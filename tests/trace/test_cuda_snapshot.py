@@ -58,6 +58,13 @@ def test_a_recording_that_began_anywhere_replays_to_the_same_addresses(conf, scr
     assert summarize(timeline.trace)["peak_reserved_bytes"] == summarize(trace)["peak_reserved_bytes"]
 
 
+@pytest.mark.parametrize("skipped", ["free_requested", "free_completed"])
+def test_either_half_of_each_free_may_be_skipped(saved, skipped):
+    snapshot = as_from_a_gpu(training_snapshot())
+    snapshot["device_traces"] = [[row for row in snapshot["device_traces"][0] if row["action"] != skipped]]
+    assert load(saved(snapshot)).worst.peak_allocated_bytes == 500 * MIB
+
+
 def test_an_older_blocks_slack_shows_where_its_neighbour_starts(saved):
     events = [event("alloc", 112, 8), event("free_requested", 100, 11.5), event("free_completed", 100, 11.5)]
     path = saved({"segments": [segment(100, (12, False), (8, True))], "device_traces": [events]})

@@ -14,6 +14,7 @@ from dryfit.trace.units import format_bytes
 
 DOES_NOT_FIT = 3
 ROWS = 5
+ROLES = 6
 VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold"}
 SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 
@@ -36,7 +37,7 @@ def print_run(run: Run, next_command: str | None = None, everything: bool = Fals
     for warning in verdict.warnings(run):
         screen.show(plain(warning, "yellow"))
 
-    roles = [_roles(rank)] if set(rank.at_peak) - {"unknown"} else []
+    roles = [_roles(rank, limit)] if set(rank.at_peak) - {"unknown"} else []
     sections: list[RenderableType] = [Columns([_budget(run), *roles], padding=(1, 3))]
     if len(run.ranks) > 1:
         sections.append(_ranks(run, limit))
@@ -92,12 +93,15 @@ def _budget(run: Run) -> Table:
     return budget
 
 
-def _roles(rank: Rank) -> RenderableType:
+def _roles(rank: Rank, limit: int | None) -> RenderableType:
     moment = rank.peak_phase
     if rank.peak_step is not None and moment != "setup":
         moment = f"step {rank.peak_step + 1}, {moment}"
     roles = table("", ">", ">")
-    for role, size in rank.at_peak.items():
+    sizes = list(rank.at_peak.items())
+    if limit is not None and len(sizes) > ROLES + 1:
+        sizes[ROLES:] = [("the rest", sum(size for _, size in sizes[ROLES:]))]
+    for role, size in sizes:
         add_row(roles, role.replace("_", " "), format_bytes(size), f"{size / max(rank.peak_allocated_bytes, 1):.0%}")
     return Group(plain(f"At the peak ({moment})" if moment else "At the peak", "bold"), roles)
 
@@ -151,7 +155,8 @@ def _describe(tensors: Tensors) -> str:
 
 def _notes(run: Run, limit: int | None) -> Iterator[Table]:
     rank = run.worst
-    assumptions = list(run.assumptions)
+    # What is left out altogether must not be the part that is cut short.
+    assumptions = sorted(run.assumptions, key=lambda entry: "not modelled" not in entry.what)
     if rank.overhead_source and rank.overhead_bytes:
         assumptions.insert(0, Assumption(where="context, comms", what=rank.overhead_source))
     held_back = {(entry.what, entry.path): entry for other in run.ranks for entry in other.held_back}
@@ -167,7 +172,7 @@ def _notes(run: Run, limit: int | None) -> Iterator[Table]:
             notes = table(title, "~")
             shown = rows if limit is None or len(rows) <= limit + 1 else rows[:limit]
             for first, second, count in shown:
-                add_row(notes, tail(first, 32), f"{second} (x{count:,})" if count > 1 else second)
+                add_row(notes, tail(first.rpartition("/")[2], 40), f"{second} (x{count:,})" if count > 1 else second)
             if len(shown) < len(rows):
                 add_row(notes, f"and {len(rows) - len(shown)} more", more, style="dim")
             yield notes

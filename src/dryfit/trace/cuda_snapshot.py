@@ -87,6 +87,7 @@ class _Rebuilder:
         self._stacks = Stacks()
         self._known_sizes: dict[int, int] = {}  # by row, for the blocks that are still there at the end
         self._spans: dict[int, Span] = {}  # by row
+        self._frees_without_completion: set[int] = set()  # rows; skip_actions can leave out either half of a free
         self._active: dict[int, Allocation] = {}
         self._addresses: list[int] = []
         self._open_ended: set[int] = set()  # blocks from before the recording, whose slack is not known yet
@@ -122,6 +123,8 @@ class _Rebuilder:
             elif action == ev.COMPLETE:
                 held[row["addr"]] = _Held(_size(row["size"]), None, freed=True)
             elif action == ev.FREE:
+                if row["addr"] not in held:
+                    self._frees_without_completion.add(index)
                 held.setdefault(row["addr"], _Held(_size(row["size"]), None)).freed = False
             elif action in UNDO:
                 self._spans[index] = self._span(row)
@@ -158,6 +161,8 @@ class _Rebuilder:
                 self._allocate(self._place(row["addr"], _size(row["size"]), tag, self._known_sizes.get(index)))
             elif action == ev.FREE:
                 self._free(self._active[row["addr"]])
+                if index in self._frees_without_completion:
+                    self._complete(row["addr"])
             elif action == ev.COMPLETE:
                 self._complete(row["addr"])
             elif action in UNDO:
@@ -173,8 +178,6 @@ class _Rebuilder:
         span = self._layout.find(address)
         if span is None:
             raise ValueError(f"the block at {address:#x} lies in no segment")
-        if address in self._active:  # recorded with skip_actions
-            self._complete(address)
         addresses = self._addresses
         position = bisect_left(addresses, address)
         expandable = self._layout.is_expandable(span)
@@ -183,9 +186,11 @@ class _Rebuilder:
             self._open_ended.remove(below)
             if not expandable:
                 self._active[below].size = address - below
+        end = span.address + span.size
+        room = (min(addresses[position], end) if position < len(addresses) else end) - address
+        if nbytes > room:
+            raise ValueError(f"the blocks at {address:#x} overlap, so events are missing")
         if size is None:
-            end = span.address + span.size
-            room = (min(addresses[position], end) if position < len(addresses) else end) - address
             size = self._config.round_request(nbytes)
             config = self._config if expandable == self._config.expandable else replace(self._config, expandable=False)
             size = size if should_split(size, room - size, config) else room

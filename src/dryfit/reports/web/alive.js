@@ -1,7 +1,7 @@
 // What is alive at one moment, grouped, with each group's tensors one click away.
 
 const GROUPS_AT_FIRST = 12;
-const TENSORS_LISTED = 40;
+const TENSORS_AT_FIRST = 6;
 
 function groupBy(alive, keyOf) {
   const groups = new Map();
@@ -32,14 +32,14 @@ function showAlive(alive, view) {
   const groups = groupBy(alive.filter(matches), keyOf);
 
   const rows = groups.slice(0, view.limit).map((group) => groupRow(group, total, groups[0].size, module));
-  const rest = groups.slice(view.limit);
-  if (rest.length) {
-    const onclick = () => showAlive(alive, { ...view, limit: view.limit * 5 });
-    rows.push(el("button", { onclick }, `Show more (${rest.length} left, ${bytes(rest.reduce((sum, { size }) => sum + size, 0))})`));
-  }
+  if (groups.length > view.limit) rows.push(moreButton(groups.slice(view.limit), () => showAlive(alive, { ...view, limit: view.limit * 5 })));
   if (!rows.length) rows.push(el("p", { className: "muted" }, wanted ? "Nothing alive matches the filter." : "Nothing is alive here."));
   byId("alive").replaceChildren(...rows);
   byId("alive").querySelector("details")?.showTensors();
+}
+
+function moreButton(rest, onclick) {
+  return el("button", { className: "more", onclick }, `${rest.length} more, ${bytes(rest.reduce((sum, { size }) => sum + size, 0))}`);
 }
 
 function groupRow(group, total, largest, module) {
@@ -61,15 +61,16 @@ function groupRow(group, total, largest, module) {
   return row;
 }
 
-function tensorTable(group, module) {
+function tensorTable(group, module, limit = TENSORS_AT_FIRST) {
   const tensor = (kind) => (kind.dtype ? `${kind.dtype}[${kind.shape.join(", ")}]` : bytes(kind.size));
   const role = (kind) => (kind.role === "unknown" ? "" : roleName(kind.role) + (kind.pinned ? ", pinned" : ""));
   const equal = groupBy(group.entries, (kind) => JSON.stringify([tensor(kind), role(kind), kind.op, module(kind), kind.site]));
-  const rows = equal.slice(0, TENSORS_LISTED).map(({ kind, size, count }) => [
+  const rows = equal.slice(0, limit).map(({ kind, size, count }) => [
     bytes(size), `${count} \u00d7`, tensor(kind), role(kind) && legendEntry(role(kind), roleColor(kind.role)), kind.op, module(kind),
     el("span", { title: kind.detail }, kind.site),
   ]);
-  const rest = equal.slice(TENSORS_LISTED);
-  if (rest.length) rows.push([bytes(rest.reduce((sum, { size }) => sum + size, 0)), "", `${rest.length} smaller kinds`, "", "", "", ""]);
-  return table([["Size", "number"], ["Count", "number"], ["Tensor", "code"], ["Role", "keep"], ["Operator", "code"], ["Module", "code"], ["Line", "code"]], rows);
+  const columns = [["Size", "number"], ["Count", "number"], ["Tensor", "code"], ["Role"], ["Operator", "code"], ["Module", "code"], ["Line", "code"]];
+  const box = el("div", { className: "tensors" }, table(columns, rows));
+  if (equal.length > limit) box.append(moreButton(equal.slice(limit), () => box.replaceWith(tensorTable(group, module, limit * 10))));
+  return box;
 }

@@ -2,7 +2,6 @@
 
 const CHART_HEIGHT = 330;
 const PHASE_STRIP = 36;
-const FAR_CAPACITY = 3; // a capacity this many times the peak would flatten the chart, so it is only named
 
 class Chart {
   // actions: zoom(from, to), pick(tick), moment()
@@ -12,7 +11,7 @@ class Chart {
     this.box = byId(`${place}-chart`);
     this.legend = byId(`${place}-legend`);
     this.ceilingName = place === "device" ? "reserved" : "with pinned cache";
-    const highest = Math.max(capacity < FAR_CAPACITY * top ? Math.max(capacity, top) : top, 1) * 1.08;
+    const highest = Math.max(byId("to-capacity").checked ? Math.max(capacity, top) : top, 1) * 1.08;
     const [unitName, unit] = unitOf(highest / 2);
     this.unit = unit;
 

@@ -4,6 +4,7 @@ const RUN = DATA.run;
 const RANK_WORD = RUN.source === "snapshot" ? "device" : "rank";
 const SMALLEST_ZOOM = 10;
 const STEP_BUTTONS = 8;
+const FAR_CAPACITY = 3; // a capacity this many times the peak would flatten the chart
 const state = { grouping: "module", place: "device", charts: [] };
 
 function showVerdict() {
@@ -118,6 +119,8 @@ async function selectRank(index) {
   byId("fold").parentElement.hidden = !has("module");
   Object.assign(byId("slider"), { min: timeline.first, max: timeline.last });
   state.range = [timeline.first, timeline.last];
+  byId("to-capacity").checked = rank.usable_bytes < FAR_CAPACITY * timeline.device.top;
+  byId("to-capacity").parentElement.hidden = rank.usable_bytes == null;
   makeCharts();
   pick(state.moment);
   document.body.dataset.ready = rank.rank;
@@ -166,6 +169,7 @@ function pick(moment = state.moment, place = state.place) {
 byId("slider").oninput = () => pick(Number(byId("slider").value));
 byId("to-peak").onclick = () => pick(state.timeline[state.place].peak);
 byId("fold").onchange = byId("filter").oninput = () => pick();
+byId("to-capacity").onchange = makeCharts;
 addEventListener("resize", () => state.timeline && makeCharts());
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => state.timeline && makeCharts());
 
