@@ -60,7 +60,8 @@ class Patches:
     def replace(self, module: ModuleType, name: str, value: Any) -> None:
         """Set a module's attribute. `spread` then does the same where it was taken by ``from module import name``."""
         original = getattr(module, name)
-        self._replaced[id(original)] = original, value
+        if value is not original:
+            self._replaced[id(original)] = original, value
         self.set(module, name, value)
 
     def spread(self) -> None:
@@ -74,8 +75,9 @@ class Patches:
             if replaced.keys().isdisjoint(map(id, list(names.values()))) or names.get("__name__") in _KEEP_ORIGINALS:
                 continue
             for name, value in list(names.items()):
-                if id(value) in replaced:
-                    self.set(module, name, replaced[id(value)][1])
+                while id(value) in replaced:  # a replacement may have been replaced in turn
+                    value = replaced[id(value)][1]
+                    self.set(module, name, value)
 
     def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
         """Call ``patch(module)`` now if the module is loaded (`spread` is then the caller's), else once it is."""

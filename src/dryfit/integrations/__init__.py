@@ -2,12 +2,16 @@
 
 from dryfit.guard.patching import Patches
 from dryfit.integrations import (
+    distributed_checkpoints,
     flash_attention,
     flex_attention,
     hub_downloads,
+    initializers,
     pretrained,
     safetensors_files,
     torch_files,
+    torchtitan,
+    triton_kernels,
     unsupported,
 )
 from dryfit.integrations.blanks import Assume
@@ -17,11 +21,15 @@ __all__ = ["explain_failure", "install"]
 
 _INTEGRATIONS = (
     torch_files,
+    torchtitan,
     safetensors_files,
+    distributed_checkpoints,
     hub_downloads,
+    initializers,
     pretrained,
     flash_attention,
     flex_attention,
+    triton_kernels,
     unsupported,
 )
 

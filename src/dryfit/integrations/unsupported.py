@@ -30,8 +30,6 @@ BITSANDBYTES = (
 
 # Module, the calls to refuse in it, what to call them, why.
 REFUSED = [
-    ("triton.runtime.jit", "JITFunction.run", "The Triton kernel {name}", TRITON),
-    ("triton.runtime.autotuner", "Autotuner.run", "The Triton kernel {name}", TRITON),
     ("deepspeed", "initialize init_inference init_distributed", "DeepSpeed", DEEPSPEED),
     ("deepspeed.comm.comm", "init_distributed", "DeepSpeed", DEEPSPEED),
     ("deepspeed.runtime.zero.partition_parameters", "Init.__init__", "DeepSpeed", DEEPSPEED),
@@ -63,11 +61,8 @@ def explain_failure(error: BaseException) -> str | None:
 
 def install(patches: Patches, assume: Assume) -> None:
     def refuse_calls(names: str, what: str, why: str, module: Any) -> None:
-        def refuse(_: Any, /, *args: Any, **kwargs: Any) -> None:
-            function = args[0] if args else None
-            while hasattr(function, "fn"):
-                function = function.fn  # type: ignore[union-attr]
-            raise SimulationError(f"{what.format(name=getattr(function, '__name__', ''))} cannot be simulated: {why}")
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise SimulationError(f"{what} cannot be simulated: {why}")
 
         for name in names.split():
             patches.wrap_dotted(module, name, refuse)
