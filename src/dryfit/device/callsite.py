@@ -55,20 +55,32 @@ class Site:
 
 
 _sites: dict[tuple[int, ...], Site] = {}
+# Frames that outlast many operators, each with the site that stands for it and all its callers.
+_anchors: list[tuple[FrameType | None, int]] = [(None, 0)]
 
 
 def current_site() -> Site:
     start = sys._getframe(1)
     frame: FrameType | None = start
+    anchor, above = _anchors[-1]
     key = []
-    while frame is not None:
+    while frame is not anchor and frame is not None:
         key.append(id(frame.f_code) + (frame.f_lasti << 48))
         frame = frame.f_back
-    frozen = tuple(key)
+    frozen = (*key, above if frame is anchor else 0)
     site = _sites.get(frozen)
     if site is None:
         site = _sites[frozen] = Site(start)
     return site
+
+
+def push_anchor() -> None:
+    """Until ``pop_anchor``, stacks are walked only up to the caller, whose own callers cannot change."""
+    _anchors.append((sys._getframe(1), id(current_site())))
+
+
+def pop_anchor() -> None:
+    _anchors.pop()
 
 
 def assume(what: str) -> None:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dryfit.device import roles
 from dryfit.device.backend import raise_error_set_aside
-from dryfit.device.callsite import assume
+from dryfit.device.callsite import assume, pop_anchor, push_anchor
 from dryfit.device.state import sim
 from dryfit.device.storage import settle
 from dryfit.device.timeline import follow_backward, note_scope
@@ -77,11 +77,13 @@ class Loop:
         outer, sim.module = sim.module, roles.names[module]
         self.module_depth += 1
         note_scope()
+        push_anchor()
         try:
             if module._parameters:
                 self.watch_gradients(module)
             return call(module, *args, **kwargs)
         finally:
+            pop_anchor()
             self.module_depth -= 1
             sim.module = outer
             note_scope()
@@ -98,6 +100,7 @@ class Loop:
                 sim.stop()
         self.enter("backward")
         sim.in_backward = True
+        push_anchor()
         try:
             # The device has no thread of its own, and the stack should lead to the user's line.
             with torch.autograd.set_multithreading_enabled(False):
@@ -106,6 +109,7 @@ class Loop:
             raise_error_set_aside()
             raise
         finally:
+            pop_anchor()
             sim.module, sim.stream, sim.in_backward = outer
             note_scope()
             self.enter(phase)

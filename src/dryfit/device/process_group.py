@@ -106,7 +106,7 @@ class SimulatedGroup(dist.ProcessGroup):
         return Work([], [])
 
     def _issue(self, op: str, results: Tensors, inputs: Tensors, flat_bytes: int = 0) -> Work:
-        """Account for one collective. Lists of tensors go through a flat buffer of ``flat_bytes``."""
+        """Account for one collective, which may need a flat buffer until it is waited for."""
         tensors = results + inputs
         on_host = any(tensor.is_cpu for tensor in tensors)
         if on_host and not self.serves_host:
@@ -117,7 +117,9 @@ class SimulatedGroup(dist.ProcessGroup):
         if len(self.ranks) > 1:
             nbytes = max(sum(tensor.nbytes for tensor in side) for side in (results, inputs))
             tally.step.collectives[op, len(self.ranks), abs(self.ranks[1] - self.ranks[0]), nbytes] += 1
-        scratch = kernels.take([flat_bytes], op, enter_site()) if flat_bytes and not on_host else []
+        scratch = (
+            kernels.take([flat_bytes], op, enter_site()) if flat_bytes and (not on_host or sim.kind == "cpu") else []
+        )
         return Work(results, inputs, scratch)
 
     def barrier(self, opts: Any = None) -> Work:
@@ -145,7 +147,7 @@ class SimulatedGroup(dist.ProcessGroup):
         for target, source in zip(targets, sources, strict=True):
             _check_sizes(target, source, len(self.ranks), "output")
             exchange.all_gather(target, source, self.ranks)
-        return self._issue("all_gather", targets, sources)
+        return self._issue("all_gather", targets, sources, _gloo_copy(targets))
 
     def all_gather_single(self, target: torch.Tensor, source: torch.Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([target], [source])
@@ -177,7 +179,7 @@ class SimulatedGroup(dist.ProcessGroup):
         for target, source in zip(targets, sources, strict=True):
             _check_sizes(source, target, len(self.ranks), "input")
             exchange.reduce_scatter(target, source, self.ranks, self.me, _reduce_op(opts))
-        return self._issue("reduce_scatter", targets, sources)
+        return self._issue("reduce_scatter", targets, sources, _gloo_copy(sources))
 
     def reduce_scatter_single(self, target: torch.Tensor, source: torch.Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([target], [source], opts)
@@ -232,6 +234,11 @@ def _reduce_op(opts: Any) -> Any:
 
 def _flat_bytes(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors) if len({tensor.shape for tensor in tensors}) == 1 else 0
+
+
+def _gloo_copy(tensors: Tensors) -> int:
+    """NCCL works in the caller's tensors, where gloo stages the whole of them."""
+    return sum(tensor.nbytes for tensor in tensors) if sim.kind == "cpu" else 0
 
 
 def _check_sizes(whole: torch.Tensor, part: torch.Tensor, size: int, which: str) -> None:

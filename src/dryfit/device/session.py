@@ -1,5 +1,6 @@
 """Installs the simulated device in this process, starts a rank on it, and sums the rank up."""
 
+import gc
 import logging
 import os
 import warnings
@@ -27,7 +28,7 @@ from dryfit.device.callsite import assume
 from dryfit.device.discovery import traffic
 from dryfit.device.registry import install_kernels
 from dryfit.device.state import Peers, sim
-from dryfit.device.storage import forget_ledger, settle
+from dryfit.device.storage import forget_ledger, settle, waiting_device_bytes
 from dryfit.device.work import tally
 from dryfit.guard.patching import Patches
 from dryfit.job import Job
@@ -38,6 +39,8 @@ _NPU_RULES = (
     "kernel temporaries and BLAS workspaces are borrowed from CUDA and unverified; CANN's workspaces are missing",
     "allocator rules (rounding, segment sizes, pools per stream) are borrowed from CUDA and unverified on an NPU",
 )
+_CYCLES = "tensors in reference cycles were freed by Python's collector, which may run later in a real job"
+_NOTABLE_BYTES = 16 << 20
 
 
 def install(job: Job) -> None:
@@ -74,6 +77,18 @@ class _NotesAsAssumptions(logging.Handler):
         sim.recorder.assume("trainer", record.getMessage())
 
 
+class _CycleWatch:
+    """Memory that only the cycle collector frees is freed at another moment in a real run."""
+
+    before = 0
+
+    def __call__(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start":
+            self.before = waiting_device_bytes()
+        elif info["collected"] and waiting_device_bytes() - self.before > _NOTABLE_BYTES:
+            sim.recorder.assume("gc", _CYCLES)
+
+
 def start(job: Job, rank: int, peers: Peers, stop: Callable[[], None]) -> None:
     """Become ``rank``. ``stop`` is called once a script has made enough steps, and must not return."""
     _describe(job, rank)
@@ -92,6 +107,7 @@ def start(job: Job, rank: int, peers: Peers, stop: Callable[[], None]) -> None:
     sim.before_first_allocation.append(partial(_follow_alloc_conf, _alloc_conf_in_environment()))
     phases.loop.step_limit = settings.steps if job.model is None else 0
     attention.set_default_order()
+    gc.callbacks.append(_CycleWatch())
     notes = logging.getLogger("dryfit.trainer")
     notes.addHandler(_NotesAsAssumptions(logging.WARNING))
     notes.propagate = False

@@ -278,6 +278,11 @@ def adopt(tensor: torch.Tensor, op: str, pinned: bool = False) -> Block:
     return block
 
 
+def waiting_device_bytes() -> int:
+    """How much device memory has died since the ledger was last settled."""
+    return sum(block.nbytes for block in tuple(_released) if not block.on_host or sim.kind == "cpu")
+
+
 def forget_ledger() -> None:
     """Tensors made while libraries were imported belong to no rank."""
     settle()

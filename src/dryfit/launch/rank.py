@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import importlib.util
 import inspect
 import os
@@ -102,6 +103,7 @@ class Rank:
     def finish(self, ended: str) -> NoReturn:
         if not self.link.is_own_process:
             os._exit(0)
+        gc.disable()
         held_back = self.held.entries()
         self.surroundings.close()
         job = self.job

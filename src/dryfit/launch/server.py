@@ -81,6 +81,8 @@ def serve(parent: socket.socket) -> None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             for inherited in (parent, *_ranks.values()):
                 inherited.close()
+            # With the imports frozen the heap looks small, and full collections would come far sooner than they do.
+            gc.set_threshold(*gc.get_threshold()[:2], 200)
             gc.enable()
             rank.Rank(job, request, connection).run()
         _ranks[pid] = connection
