@@ -32,6 +32,7 @@ WORKERS = os.cpu_count()
 
 def real_peak(architecture):
     resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the profiler announces itself
     try:
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             models_step.train_one_step(architecture)

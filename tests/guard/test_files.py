@@ -103,7 +103,8 @@ def test_rotation_is_listed(home, guard):
             os.replace("b.tmp", "b")
         shutil.rmtree("c")
         assert sorted(os.listdir()) == ["a", "b", "d"]
-    assert {"what": "write", "path": str(home / "b"), "count": 2} in held.entries()
+    assert {"what": "overwrite", "path": str(home / "b"), "count": 1} in held.entries()
+    assert {"what": "write", "path": str(home / "b.tmp"), "count": 2} in held.entries()
     assert {"what": "delete", "path": str(home / "c"), "count": 1} in held.entries()
 
 
@@ -141,7 +142,7 @@ def test_a_forked_worker_is_guarded_and_seen(guard):
         worker.start()
         worker.join()
         assert Path("b").read_text() == "from the worker"
-    assert [entry["what"] for entry in held.entries()] == ["write"]
+    assert [entry["what"] for entry in held.entries()] == ["overwrite"]
 
 
 def test_huge_files_are_never_copied(tmp_path, guard, monkeypatch):

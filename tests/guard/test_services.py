@@ -75,4 +75,10 @@ def test_native_writers_leave_real_files_alone(tmp_path):
         assert safetensors.numpy.load_file(real)["a"].sum() == 2
         pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), real)
         assert pyarrow.parquet.read_table(real).num_rows == 1
+        with pyarrow.OSFile(str(real), "wb") as stream:
+            stream.write(b"arrow")
+        assert real.read_text() == "arrow" and isinstance(stream, pyarrow.OSFile)
+        pyarrow.parquet.write_to_dataset(pyarrow.table({"a": [1], "b": [2]}), tmp_path / "parts", ["a"])
+        assert pyarrow.parquet.read_table(tmp_path / "parts").num_rows == 1
+    assert not (tmp_path / "parts").exists()
     assert real.read_text() == "three weeks of training"

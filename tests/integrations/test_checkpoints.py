@@ -39,6 +39,23 @@ def test_a_huge_checkpoint_is_saved_and_loaded_for_nothing(dry_run):
     assert Path("checkpoint.pt").read_text() == "three weeks of training"
 
 
+def test_arrays_of_tensors_without_data_are_saved_for_nothing(dry_run):
+    def script():
+        import os
+
+        import numpy
+        import torch
+
+        huge, large = (torch.randn(size, size, device="cuda").cpu().numpy() for size in (1 << 15, 1 << 10))
+        numpy.save("huge.npy", huge)
+        numpy.savez("all.npz", huge=huge, large=large, real=numpy.arange(1e6))
+        assert os.path.getsize("huge.npy") + os.path.getsize("all.npz") < 9e6
+        assert numpy.load("huge.npy", mmap_mode="r").shape == numpy.load("all.npz")["huge"].shape == huge.shape
+        assert (numpy.load("all.npz")["large"] == large).all() and numpy.load("all.npz")["real"][7] == 7
+
+    dry_run(script)
+
+
 def test_real_files_give_their_integers_and_not_their_weights(dry_run):
     def script():
         import torch

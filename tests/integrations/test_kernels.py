@@ -71,6 +71,11 @@ def test_flex_attention_trains_a_captured_bias_and_obeys_selective_checkpointing
     dry_run(script)
 
 
+def test_truncated_normal_draws_come_to_an_end(dry_run):
+    script = "import torch; torch.nn.init.trunc_normal_(torch.empty(1 << 20, device='cuda'), 0, 0.02, -0.04, 0.04)"
+    assert 4 << 20 <= dry_run(script).peak_requested_bytes < 20 << 20
+
+
 KERNEL = """
 import torch, triton, triton.language as tl
 

@@ -117,7 +117,7 @@ class FileCalls:
         return self._open_descriptor(path, flags, mode, dir_fd)
 
     def open(self, original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        has_opener = kwargs.get("opener") or len(args) > 5  # its os.open is redirected
+        has_opener = kwargs.get("opener") or any(map(callable, args))  # its os.open is redirected
         if isinstance(file, int) or has_opener or (set(mode) <= set("rbt") and self.overlay.is_untouched()):
             return original(file, mode, *args, **kwargs)
         return original(file, mode, *args, **{**kwargs, "opener": self._open_descriptor})
@@ -249,7 +249,7 @@ def redirect_file_calls(patches: Patches, overlay: Overlay) -> None:
             if hasattr(os, name):
                 patches.replace(os, name, _Redirected(getattr(os, name), redirect))
     patches.replace(builtins, "open", _Redirected(builtins.open, calls.open))
-    patches.set(io, "FileIO", _redirected_file_class(calls))
+    patches.wrap(io, "FileIO", calls.open)
     patches.wrap(shutil, "copyfile", calls.copyfile)
     patches.wrap(
         tempfile, "_sanitize_params", calls.temporary_place
@@ -258,17 +258,3 @@ def redirect_file_calls(patches: Patches, overlay: Overlay) -> None:
     for name in ("scandir", "lstat"):
         if getattr(globber, name, None) is getattr(posix, name):
             patches.set(globber, name, getattr(os, name))
-
-
-def _redirected_file_class(calls: FileCalls) -> type:
-    real = io.FileIO
-
-    class SameInstances(type):
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real) if cls is FileIO else super().__instancecheck__(instance)
-
-    class FileIO(real, metaclass=SameInstances):  # type: ignore[misc, valid-type]
-        def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
-            calls.open(super().__init__, file, mode, closefd, opener=opener)
-
-    return FileIO

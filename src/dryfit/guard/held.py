@@ -8,6 +8,7 @@ from typing import Any
 from dryfit.guard.journal import Journal
 
 MOST_ENTRIES = 200
+_LESSER = {"write": 1, "append": 1, "link": 1, "create": 2}
 
 
 class HeldBack:
@@ -20,9 +21,9 @@ class HeldBack:
         self._journal.append(what, path)
 
     def entries(self) -> list[dict[str, Any]]:
-        """In order of first occurrence. Of a very long list, the tail is summed up under its common prefix."""
+        """What would have done harm comes first. Of a very long list, the tail is summed up under its common prefix."""
         self._journal.catch_up()
-        counts = list(self._counts.items())
+        counts = sorted(self._counts.items(), key=lambda item: _LESSER.get(item[0][0], 0))
         listed = [{"what": what, "path": path, "count": count} for (what, path), count in counts[:MOST_ENTRIES]]
         tails: dict[str, dict[str, int]] = {}
         for (what, path), count in counts[MOST_ENTRIES:]:

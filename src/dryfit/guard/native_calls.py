@@ -14,7 +14,7 @@ class NativeCall(NamedTuple):
     name: str
     position: int  # of the path, counting self
     keyword: str
-    mode: str  # "r" reads, "w" replaces, "a" changes; for "mode=r" the next argument decides, with that default
+    mode: str  # "r" reads, "w" replaces, "a" changes, "folder" fills; for "mode=r" the next argument decides, with that default
 
 
 NATIVE_CALLS = [
@@ -33,12 +33,15 @@ NATIVE_CALLS = [
     NativeCall("sentencepiece", "SentencePieceProcessor.LoadFromFile", 1, "arg", "r"),
     NativeCall("sqlite3.dbapi2", "connect", 0, "database", "a"),
     NativeCall("pyarrow", "memory_map", 0, "path", "mode=r"),
+    NativeCall("pyarrow", "OSFile", 0, "path", "mode=r"),
+    NativeCall("pyarrow", "create_memory_map", 0, "path", "w"),
     NativeCall("pyarrow", "output_stream", 0, "source", "w"),
     NativeCall("pyarrow.ipc", "RecordBatchFileWriter.__init__", 1, "sink", "w"),
     NativeCall("pyarrow.ipc", "RecordBatchStreamWriter.__init__", 1, "sink", "w"),
     NativeCall("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where", "w"),
     NativeCall("pyarrow.parquet.core", "ParquetFile.__init__", 1, "source", "r"),
     NativeCall("pyarrow.parquet.core", "read_table", 0, "source", "r"),
+    NativeCall("pyarrow.dataset", "write_dataset", 1, "base_dir", "folder"),
     NativeCall("pyarrow.feather", "write_feather", 1, "dest", "w"),
     NativeCall("pyarrow.feather", "read_table", 0, "source", "r"),
     NativeCall("pyarrow.csv", "write_csv", 1, "output_file", "w"),
@@ -65,7 +68,10 @@ def _call(overlay: Overlay, call: NativeCall, original: Callable[..., Any], /, *
     if mode.startswith("mode="):
         mode = args[call.position + 1] if len(args) > call.position + 1 else kwargs.get("mode") or mode[5:]
     place = overlay.locate(os.fsdecode(path))
-    if mode not in ("r", "rb"):
+    if mode == "folder":
+        os.makedirs(path, exist_ok=True)
+        kept = overlay.for_filling(overlay.locate(os.fsdecode(path)))
+    elif mode not in ("r", "rb"):
         kept = overlay.for_writing(place, "write", keep_content=mode not in ("w", "wb"))
     else:
         kept = os.fsdecode(path) if place.kept == place.path and overlay.is_untouched() else place.kept

@@ -115,6 +115,7 @@ class Overlay:
 
     def _note(self, what: str, place: Place) -> None:
         if not self.is_free(place.path):
+            what = "overwrite" if what == "write" and place.mode() and not self.is_free(place.kept) else what
             self.held.add(what, place.path)
 
     def _new_slot(self, path: str) -> str:
@@ -165,6 +166,15 @@ class Overlay:
         if place.kept == place.path and any(is_inside(folder, place.path) for folder in cache_folders()):
             return place.kept  # on the way to a cache
         return self.for_writing(place, what, keep_content=False)
+
+    def for_filling(self, folder: Place) -> str:
+        """A folder for native code to write into. A real one is hidden behind an empty one."""
+        self._note("write", folder)
+        if self.is_free(folder.kept):
+            return folder.kept
+        posix.mkdir(slot := self._new_slot(folder.path))
+        self._point(folder.path, slot)
+        return slot
 
     def share(self, source: Place, target: Place, what: str) -> None:
         """Show a protected file's content at another path too, without copying it."""

@@ -46,7 +46,7 @@ class Patches:
             return wrapper(original, *args, **kwargs)
 
         if isinstance(owner, ModuleType):
-            self.replace(owner, name, wrapped)
+            self.replace(owner, name, _like_class(original, wrapped) if isinstance(original, type) else wrapped)
         else:
             self.set(
                 owner, name, type(declared)(wrapped) if isinstance(declared, staticmethod | classmethod) else wrapped
@@ -100,6 +100,23 @@ class Patches:
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+
+def _like_class(original: type, construct: Callable[..., Any]) -> type:
+    """A subclass that is made by `construct`, and counts the original's instances as its own."""
+
+    class Stand(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return construct(*args, **kwargs) if cls is stand_in else super().__call__(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, original) if cls is stand_in else super().__instancecheck__(instance)
+
+    try:
+        stand_in = Stand(original.__name__, (original,), {})
+    except TypeError:  # a final class
+        stand_in = Stand(original.__name__, (), {})
+    return stand_in
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):

@@ -41,7 +41,7 @@ class _Anything(Inert):
     """A name from `triton.language`, which a kernel's signature or a table of dtypes may use."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return args[0] if len(args) == 1 else self  # tl.constexpr(1), and decorators
+        return args[0] if len(args) == 1 and callable(args[0]) else self  # it may be a decorator
 
     def __or__(self, other: Any) -> "_Anything":
         return self

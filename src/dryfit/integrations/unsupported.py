@@ -85,16 +85,10 @@ def install(patches: Patches, assume: Assume) -> None:
         patches.wrap(module, "load", build_extension)
         patches.wrap(module, "load_inline", build_extension)
 
-    def skip_hub_kernels(*args: Any, **kwargs: Any) -> None:
-        assume("compiled kernels from the Hugging Face Hub are not simulated: layers run their PyTorch code")
-
     for name, *refusal in REFUSED:
         patches.when_imported(name, functools.partial(refuse_calls, *refusal))
     patches.when_imported("torch.utils.cpp_extension", patch_builders)
     patches.wrap(importlib.machinery.ExtensionFileLoader, "create_module", load_extension)
-    patches.when_imported(
-        "transformers.integrations.hub_kernels", lambda module: patches.wrap(module, "kernelize", skip_hub_kernels)
-    )
 
 
 def _links_to_torch_or_cuda(path: str) -> bool:

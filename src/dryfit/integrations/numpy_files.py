@@ -1,0 +1,36 @@
+"""NumPy files of tensors without data. Such an array is one value repeated, and is saved as that value and a shape."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+
+from dryfit.guard.patching import Patches
+from dryfit.integrations.blanks import LARGE_BYTES, Assume
+
+_FIELDS = ("repeated_value", "shape", "shares_memory")
+
+
+def _write(original: Callable[..., None], file: Any, array: Any, *args: Any, **kwargs: Any) -> None:
+    if array.nbytes > LARGE_BYTES and array.dtype.kind == "f":
+        shares_memory = not any(step for step, size in zip(array.strides, array.shape, strict=True) if size > 1)
+        if shares_memory or array.min() == array.max():
+            record = numpy.dtype(list(zip(_FIELDS, (array.dtype, ("i8", (array.ndim,)), "?"), strict=True)))
+            array = numpy.array([(array.flat[0], array.shape, shares_memory)], record)
+    original(file, array, *args, **kwargs)
+
+
+def _read(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    array = original(*args, **kwargs)
+    if array.dtype.names != _FIELDS:
+        return array
+    value, shape, shares_memory = (numpy.array(array[name][0]) for name in _FIELDS)
+    if shares_memory:
+        return numpy.lib.stride_tricks.as_strided(value, shape.tolist(), [0] * len(shape))
+    return numpy.full(shape, value)
+
+
+def install(patches: Patches, assume: Assume) -> None:
+    patches.wrap(numpy.lib.format, "write_array", _write)
+    patches.wrap(numpy.lib.format, "read_array", _read)
+    patches.wrap(numpy.lib.format, "open_memmap", _read)
