@@ -65,7 +65,8 @@ MEMORY_FEATURES = [
     "llama world=2 activation_swap=attention",
     "deepseek world=2 ep=2 activation_swap=all",
     "llama world=2 activation_swap=attention checkpoint=full",
-    "llama world=2 model.lora.r=4",
+    "qwen_moe world=2 ep=2 model.lora.r=4",
+    'qwen_moe world=3 batch=3 model.lora.r=4 model.lora.target_modules=["q_proj","down_proj"]',
     'biased world=4 tp=2 pp=2 sp=true model.lora.r=4 model.lora.target_modules=["q_proj","down_proj"]',
     'biased world=2 tp=2 model.lora.r=4 model.lora.target_modules=["q_proj","o_proj"]',
 ]

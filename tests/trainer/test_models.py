@@ -42,6 +42,7 @@ def _refusal(job):
         ('llama model.lora.target_modules=["qproj"]', "no module qproj. Did you mean q_proj?"),
         ("llama optimizer._target_=torch.optim.Adamw", "optimizer._target_: torch.optim.Adamw cannot be imported"),
         ("llama optimizer._target_=torch.optim.AdamW optimizer.momentum=1", "unexpected keyword argument 'momentum'"),
+        ("gpt2 training.seq_len=65", "has learnt only 64 positions"),
         ("llama dataset._target_=os.getpid", "dataset._target_: returned int"),
         ("llama model.overrides.hidden_size=33", "transformers refuses this config"),
     ],

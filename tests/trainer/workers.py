@@ -1,5 +1,6 @@
 """A few real processes on gloo, forked once, that run one function after another."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -9,6 +10,7 @@ from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 PATIENCE = 300
 
@@ -52,6 +54,7 @@ class Workers:
 
 
 def _serve(pipe):
+    gc.freeze()
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     while True:
@@ -65,6 +68,9 @@ def _serve(pipe):
             dist.barrier()
             dist.destroy_process_group()
             del store
+            # A group's threads poll for as long as anything refers to it, as DTensor's caches do.
+            _clear_sharding_prop_cache()
+            gc.collect()
             pipe.send((False, result))
         except BaseException as error:
             error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")

@@ -76,7 +76,10 @@ class Anatomy:
         self.layers = dict(enumerate(self.all_layers))
         self.embedding = self._find("get_input_embeddings", nn.Embedding, 0)
         self.head = self._find("get_output_embeddings", nn.Linear, -1)
-        self.vocab_size: int = getattr(self.embedding, "num_embeddings", getattr(self.config, "vocab_size", 0))
+        known = getattr(self.embedding, "num_embeddings", getattr(self.config, "vocab_size", 0))
+        self.logits_width: int = getattr(self.head, "out_features", known)
+        # The tokens that it can both read and predict.
+        self.vocab_size: int = min(known, self.logits_width)
         # Keyed by module, since sharding replaces the parameters. Tied parameters share one layout.
         self._layouts: dict[tuple[nn.Module, str], Layout] = {}
         self._describe_parameters()

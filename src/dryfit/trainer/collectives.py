@@ -68,6 +68,11 @@ def share(x: Tensor, axis: Axis) -> Tensor:
     return _Paired.apply(x, lambda x: x, lambda grad: _summed(grad, axis))
 
 
+def divide_gradient(x: Tensor, axis: Axis) -> Tensor:
+    """For work that every rank repeats after ``share``."""
+    return _Paired.apply(x, lambda x: x, lambda grad: grad / axis.size)
+
+
 def all_reduce(x: Tensor, axis: Axis) -> Tensor:
     return _Paired.apply(x, lambda x: _summed(x, axis), lambda grad: grad)
 

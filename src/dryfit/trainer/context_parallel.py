@@ -34,8 +34,9 @@ def check_model(anatomy: Anatomy) -> None:
         raise KeyProblem(KEY, f"{anatomy.name} mixes tokens outside attention ({', '.join(sorted(others))}). Use 1.")
     if not getattr(anatomy.model, "_supports_attention_backend", False):
         raise KeyProblem(KEY, f"{anatomy.name} does not use transformers' attention interface. Use 1.")
-    if "position_ids" not in inspect.signature(anatomy.model.forward).parameters:
-        raise KeyProblem(KEY, f"{anatomy.name} takes no position_ids, so a rank cannot start mid-sequence. Use 1.")
+    counts_itself = any(hasattr(module, "create_position_ids_from_input_ids") for module in anatomy.model.modules())
+    if counts_itself or "position_ids" not in inspect.signature(anatomy.model.forward).parameters:
+        raise KeyProblem(KEY, f"{anatomy.name} numbers its own positions, so a rank cannot start mid-sequence. Use 1.")
 
 
 def own_tokens(batch: Batch, cp: Axis) -> Batch:

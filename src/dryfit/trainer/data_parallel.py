@@ -1,5 +1,6 @@
 """DDP, FSDP2 and HSDP. Each leaves gradients that are the mean over the ranks that share a parameter."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,10 @@ from dryfit.job.sections import Fsdp
 from dryfit.trainer.stage import Stage
 from dryfit.trainer.world import Sharding, World
 
+# torch 2.13 renamed this option.
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+
 
 def uses_ddp(job: Job) -> bool:
     """DDP serves whole models only. Otherwise a dp_shard_size of 1 is HSDP with shards of one rank."""
@@ -29,15 +34,17 @@ def replicate(stage: Stage, job: Job, world: World) -> nn.Module:
     stage.autocast = stage.compute_dtype != torch.float32 and stored != {stage.compute_dtype}
     if world.data_ranks == 1:
         return stage
+    # Without an unused parameter, DDP warns that it looked for one in vain.
+    stage.unused = nn.Parameter(next(weight for weight in stage.parameters() if weight.requires_grad).new_empty(0))
     wrapped = DistributedDataParallel(
         stage,
         process_group=world.dense.replicate.group,
         # Every rank seeds its weights alike.
         init_sync=False,
-        broadcast_buffers=False,
         gradient_as_bucket_view=True,
         # An idle expert, or an image encoder beside the language model, gets no gradient.
         find_unused_parameters=True,
+        **{_SYNC_BUFFERS: False},
     )
     reduce_dtype = getattr(torch, job.fsdp_config.mix_precision.reduce_dtype)
     if {weight.dtype for weight in stage.parameters() if weight.requires_grad} != {reduce_dtype}:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dryfit.job.problems import KeyProblem
 from dryfit.trainer import collectives
 from dryfit.trainer.anatomy import Anatomy, is_experts
+from dryfit.trainer.notes import note
 from dryfit.trainer.world import Axis, World
 
 KEY = "accelerator.ep_size"
@@ -27,6 +28,12 @@ def _is_table(module: nn.Module) -> bool:
     return hasattr(module, "use_expert_group")
 
 
+def _adapted(anatomy: Anatomy) -> set[nn.Module]:
+    """Experts under a LoRA adapter, which expects them whole and stacked."""
+    wrapped = {getattr(module, "base_layer", None) for module in anatomy.model.modules()} - {None}
+    return set(filter(is_experts, wrapped))
+
+
 def count_experts(anatomy: Anatomy) -> int:
     return next((module.num_experts for module in anatomy.model.modules() if is_experts(module)), 0)
 
@@ -39,7 +46,7 @@ def check_model(anatomy: Anatomy, ep: Axis) -> None:
     experts = [module for module in modules if _takes_routing(module)]
     if not experts and not any(map(_is_table, modules)):
         raise KeyProblem(KEY, f"{anatomy.name} has no stacked experts that take routed tokens. Use 1.")
-    if any(is_experts(getattr(module, "base_layer", None) or module) != is_experts(module) for module in modules):
+    if _adapted(anatomy):
         raise KeyProblem(KEY, "LoRA adapters on the experts cannot be split. Leave them out of target_modules.")
 
 
@@ -48,9 +55,11 @@ def split_experts(anatomy: Anatomy, world: World, by_sequence: bool) -> list[nn.
 
     Tensor-parallel ranks are among those, and each of them routes its own part of the tokens.
     """
-    apart = []
+    apart, adapted = [], _adapted(anatomy)
+    if adapted:
+        note("Experts with LoRA adapters are sharded whole: tensor parallelism does not split them, and FSDP may pad.")
     for module in anatomy.model.modules():
-        if not list(module.parameters(recurse=False)):
+        if module in adapted or not list(module.parameters(recurse=False)):
             continue
         is_apart = world.ep.size * world.tp.size > 1 and (_takes_routing(module) or _is_table(module))
         if is_apart:

@@ -27,6 +27,8 @@ from dryfit.trainer.stage import Stage
 from dryfit.trainer.swap import swap_activations
 from dryfit.trainer.world import Axis, World, joined
 
+_POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings", "positions_embed")
+
 
 def train(job: Job, device_type: str | None = None, on_step: Callable[["Trainer", Tensor], None] | None = None) -> None:
     """Run the job's steps as one rank of torchrun's world. ``on_step`` gets the trainer and each step's loss."""
@@ -107,6 +109,14 @@ class Trainer:
 def _check_model(anatomy: Anatomy, job: Job, world: World) -> None:
     if not anatomy.vocab_size:
         raise KeyProblem("model._target_", f"{anatomy.name} has no torch.nn.Embedding for its tokens.")
+    for name, module in anatomy.model.named_modules():
+        is_positions = isinstance(module, torch.nn.Embedding) and name.endswith(_POSITION_TABLES)
+        if is_positions and len(module.weight) < job.training.seq_len:
+            raise KeyProblem(
+                "training.seq_len",
+                f"is {job.training.seq_len}, but {anatomy.name} has learnt only {len(module.weight)} positions. "
+                "Use fewer, or raise the model's limit in model.overrides.",
+            )
     shape = ModelShape() if anatomy.config is None else shape_of(anatomy.config.to_dict(), {})
     check_shape(job, replace(shape, layers=len(anatomy.all_layers), experts=expert_parallel.count_experts(anatomy)))
     if world.cp.size > 1:

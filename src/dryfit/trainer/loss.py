@@ -98,7 +98,7 @@ class ChunkedLoss(nn.Module):
         return torch.stack(losses).sum()
 
     def _loss(self, hidden: Tensor, input_ids: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(self._logits(hidden, input_ids), labels, self.vocabulary, self.anatomy.vocab_size)
+        return cross_entropy(self._logits(hidden, input_ids), labels, self.vocabulary, self.anatomy.logits_width)
 
     def _logits(self, hidden: Tensor, input_ids: Tensor) -> Tensor:
         if self._backbone is None:

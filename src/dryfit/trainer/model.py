@@ -12,6 +12,7 @@ from dryfit.job import Job
 from dryfit.job.model_config import read_config
 from dryfit.job.problems import KeyProblem, did_you_mean
 from dryfit.job.sections import Lora, Model
+from dryfit.trainer.anatomy import is_experts
 from dryfit.trainer.notes import first_line, note
 from dryfit.trainer.targets import call_target
 
@@ -21,7 +22,11 @@ def build_model(job: Job) -> nn.Module:
     settings = job.model
     config = None if settings.target else _load_config(settings)
     with torch.device("meta"), no_init_weights():
-        model = call_target("model", settings, job.folder) if config is None else _from_config(config, settings)
+        if config is None:
+            model = call_target("model", settings, job.folder)
+        else:
+            # transformers judges the attention by the dtype of the computation. The stored dtype is set below.
+            model = _from_config(config, settings, job.fsdp_config.mix_precision.param_dtype)
         if not isinstance(model, nn.Module):
             raise KeyProblem("model._target_", f"returned {type(model).__name__}, not a torch.nn.Module.")
         if hasattr(model, "base_model_prefix"):
@@ -89,12 +94,12 @@ def _resize_layer_lists(given: dict[str, Any], before: Any, after: Any) -> None:
             given[name] = [value[index % before] for index in range(after)]
 
 
-def _from_config(config: PreTrainedConfig, settings: Model) -> nn.Module:
+def _from_config(config: PreTrainedConfig, settings: Model, dtype: str) -> nn.Module:
     # Unless told otherwise transformers takes sdpa, and falls back by itself for a model that lacks it.
     attention = None if settings.attention == "sdpa" else settings.attention
     try:
         return AutoModelForCausalLM.from_config(
-            config, attn_implementation=attention, dtype=getattr(torch, settings.dtype), trust_remote_code=False
+            config, attn_implementation=attention, dtype=getattr(torch, dtype), trust_remote_code=False
         )
     except (ImportError, ValueError) as error:
         key = "model.attention" if attention and "attention" in str(error).lower() else "model"
@@ -119,16 +124,8 @@ def _add_lora(model: nn.Module, lora: Lora) -> None:
     except ImportError:
         raise KeyProblem("model.lora", "needs peft. Install it with `pip install peft`.") from None
     kind = getattr(getattr(model, "config", None), "model_type", None)
-    targets = lora.target_modules or peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind)
-    linears = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    if targets in (None, ["all-linear"]) or not (lora.target_modules or linears.issuperset(targets) or kind == "gpt2"):
-        targets = "all-linear"
-    else:
-        paths = [f".{name}" for name, _ in model.named_modules()]
-        for target in targets:
-            if not any(path.endswith(f".{target}") for path in paths):
-                hint = did_you_mean(target, linears) or f" Its linear layers are {', '.join(sorted(linears))}."
-                raise KeyProblem("model.lora.target_modules", f"the model has no module {target}.{hint}")
+    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind)
+    targets = _lora_targets(model, lora.target_modules, usual)
     adapters = peft.LoraConfig(
         r=lora.r, lora_alpha=lora.alpha or lora.r, lora_dropout=lora.dropout, target_modules=targets
     )
@@ -140,3 +137,25 @@ def _add_lora(model: nn.Module, lora: Lora) -> None:
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
+
+
+def _lora_targets(model: nn.Module, given: list[str] | None, usual: list[str] | None) -> list[str] | str:
+    paths = {f".{path}": module for path, module in model.named_modules()}
+    linears = [path for path, module in paths.items() if isinstance(module, nn.Linear)]
+    names = {path.rpartition(".")[2] for path in linears}
+
+    def lacks(targets: list[str]) -> list[str]:
+        return [target for target in targets if not any(path.endswith(f".{target}") for path in paths)]
+
+    if given is None:
+        in_attention = sorted({path.rpartition(".")[2] for path in linears if "attn." in path or "attention." in path})
+        choices = (usual, ["q_proj", "v_proj"], in_attention)
+        return next((targets for targets in choices if targets and not lacks(targets)), "all-linear")
+    if list(given) == ["all-linear"]:
+        return "all-linear"
+    # peft finds the projections of stacked experts by their old names.
+    stacked = {"gate_proj", "up_proj", "down_proj"} if any(map(is_experts, paths.values())) else set()
+    for target in lacks([target for target in given if target not in stacked]):
+        hint = did_you_mean(target, names) or f" Its linear layers are {', '.join(sorted(names))}."
+        raise KeyProblem("model.lora.target_modules", f"the model has no module {target}.{hint}")
+    return list(given)

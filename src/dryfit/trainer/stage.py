@@ -44,7 +44,7 @@ class Stage(nn.Module):
     def _loss(self, inputs: dict[str, Any], labels: Tensor) -> Tensor:
         if self.chunked_loss is not None:
             return self.chunked_loss(self.chunked_loss.hidden_states(inputs), inputs["input_ids"], labels)
-        return cross_entropy(logits_of(self.model(**inputs)), labels, self.vocabulary, self.anatomy.vocab_size)
+        return cross_entropy(logits_of(self.model(**inputs)), labels, self.vocabulary, self.anatomy.logits_width)
 
     def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
         try:

@@ -1,18 +1,19 @@
 """Tensor parallelism from the model's own plan, with the embedding and the head split by vocabulary.
 
-Without sequence parallelism each planned layer has the collectives that transformers gives it. With it, the
-hidden states between blocks are split by token, gathered on entering a block and reduce-scattered on leaving.
+A block is a part of a layer that holds planned linear layers. Each rank computes a part of its gradients, which are
+added once where the block begins, as in Megatron-LM.
 """
 
 import re
+from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from dryfit.job.problems import KeyProblem
 from dryfit.trainer import collectives
-from dryfit.trainer.anatomy import Anatomy, change_input, change_output
+from dryfit.trainer.anatomy import Anatomy, change_input, change_output, is_experts
 from dryfit.trainer.notes import note
 from dryfit.trainer.world import Axis
 
@@ -20,8 +21,8 @@ KEY = "accelerator.tp_size"
 # A style, and whether the side of the layer that faces the inside of the block is whole again.
 COLUMN_STYLES = {"colwise": False, "packed_colwise": False, "colwise_gather_output": True}
 ROW_STYLES = {"rowwise": False, "rowwise_split_input": True}
-PER_HEAD, SHARED_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
-STYLES = {*COLUMN_STYLES, *ROW_STYLES, PER_HEAD, SHARED_KEY}
+# The other two only ask for gradients to be added up, as all inside a block are.
+STYLES = {*COLUMN_STYLES, *ROW_STYLES, "replicated_with_grad_allreduce", "mla_kv_a_proj"}
 
 
 def token_dim(x: Tensor) -> int:
@@ -62,14 +63,40 @@ def split_layers(anatomy: Anatomy, plan: dict[str, str], tp: Axis, by_sequence: 
             anatomy.cut(owner, name, tp, 0)
         elif style in COLUMN_STYLES:
             _cut_linear(anatomy, module, path, tp, 0)
-            _split_columns(module, tp, by_sequence, gathered=COLUMN_STYLES[style])
+            if COLUMN_STYLES[style]:
+                change_output(module, lambda x: collectives.all_gather(x, tp, x.ndim - 1, for_split_work=True))
         elif style in ROW_STYLES:
             _cut_linear(anatomy, module, path, tp, 1)
             _split_rows(module, tp, by_sequence, whole_input=ROW_STYLES[style])
-        elif style == PER_HEAD:
-            mark_partial(anatomy, module)
-        elif not by_sequence:
-            change_output(module, partial(_share_rotary_key, width=anatomy.config.qk_rope_head_dim, tp=tp))
+    for block in () if by_sequence else blocks(anatomy, plan):
+        if block.is_planned:
+            mark_partial(anatomy, block.module)
+            if block.takes_whole:
+                change_input(block.module, lambda x: collectives.share(x, tp))
+            if block.gives_whole:
+                change_output(block.module, lambda x: collectives.divide_gradient(x, tp))
+
+
+class Block(NamedTuple):
+    module: nn.Module
+    is_planned: bool
+    # Whether its input has all features, and whether its output does without a row-wise layer to add them up.
+    takes_whole: bool
+    gives_whole: bool
+
+
+def blocks(anatomy: Anatomy, plan: dict[str, str]) -> Iterator[Block]:
+    """The children of each layer. A list, or a mixture of experts, gives its own children instead."""
+    styles = {module: plan[path] for path, module in anatomy.model.named_modules() if path in plan}
+    pending = [child for layer in anatomy.layers.values() for child in layer.children()]
+    while pending:
+        module = pending.pop()
+        if isinstance(module, nn.ModuleList) or any(map(is_experts, module.modules())):
+            pending += () if is_experts(module) else module.children()
+            continue
+        own, inside = styles.get(module), {styles[inner] for inner in module.modules() if inner in styles}
+        gives_whole = inside.isdisjoint(ROW_STYLES) and COLUMN_STYLES.get(own or "", True)
+        yield Block(module, not inside.isdisjoint({*COLUMN_STYLES, *ROW_STYLES}), own != "rowwise", gives_whole)
 
 
 def mark_partial(anatomy: Anatomy, module: nn.Module) -> None:
@@ -99,28 +126,13 @@ def _with_share_of_bias(linear: nn.Linear, ranks: int, x: Tensor) -> Tensor:
     return nn.functional.linear(x, linear.weight, linear.bias / ranks)
 
 
-def _split_columns(module: nn.Module, tp: Axis, by_sequence: bool, gathered: bool) -> None:
-    if not by_sequence:
-        change_input(module, lambda x: collectives.share(x, tp))
-    if gathered:
-        change_output(module, lambda x: collectives.all_gather(x, tp, x.ndim - 1, for_split_work=by_sequence))
-
-
 def _split_rows(module: nn.Module, tp: Axis, by_sequence: bool, whole_input: bool) -> None:
     if by_sequence:
         change_output(module, lambda x: collectives.reduce_scatter(x, tp, token_dim(x)))
     else:
         change_output(module, lambda x: collectives.all_reduce(x, tp))
-    if whole_input and by_sequence:
+    if whole_input:
         change_input(module, lambda x: x.narrow(-1, *tp.span(x.shape[-1])))
-    elif whole_input:
-        change_input(module, lambda x: collectives.split(x, tp, x.ndim - 1))
-
-
-def _share_rotary_key(x: Tensor, width: int, tp: Axis) -> Tensor:
-    """Latent attention hands the last features straight to every head, past the split projection."""
-    latent, rotary = x.split([x.shape[-1] - width, width], dim=-1)
-    return torch.cat([latent, collectives.share(rotary, tp)], dim=-1)
 
 
 def split_embedding(anatomy: Anatomy, tp: Axis) -> None:
