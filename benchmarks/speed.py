@@ -103,7 +103,9 @@ def deepseek():
 
 def imports():
     for words in (["--help"], ["run", "missing.yaml"], ["report", "missing"]):
-        done = subprocess.run([sys.executable, "-X", "importtime", "-m", "dryfit", *words], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "dryfit", *words], capture_output=True, text=True
+        )
         imported = any(line.endswith(" torch") for line in done.stderr.splitlines())
         print(f"dryfit {' '.join(words)}: torch {'IS' if imported else 'is not'} imported")
 

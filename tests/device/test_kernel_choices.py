@@ -31,6 +31,16 @@ def test_attention_on_ampere():
     assert "quadratic" in said(dry_run(script, gpu="a100-40gb"))
 
 
+def test_a_tensor_subclass_as_the_mask():
+    def script():
+        from torch.nn.attention.bias import causal_lower_right
+
+        query, key = (torch.randn(1, 4, length, 64, device="cuda", dtype=torch.bfloat16) for length in (64, 128))
+        assert F.scaled_dot_product_attention(query, key, key, causal_lower_right(64, 128)).shape == query.shape
+
+    dry_run(script)
+
+
 def test_attention_on_hopper():
     def script():
         assert attention_kernel() == "Cudnn" and attention_kernel(width=256) == "Flash"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from simulated import dry_run, said
 
-from dryfit.errors import InputError
+from dryfit.errors import InputError, SimulationError
 
 STEPS = [
     lambda x: x + 3,
@@ -79,6 +79,16 @@ def test_guesses_are_harmless_and_listed_with_their_line():
 
     text = said(dry_run(script))
     assert "test_values.py:" in text and "read as 1" in text and "all were counted" in text
+
+
+def test_a_loop_that_waits_for_an_unknown_value_is_stopped():
+    def script():
+        value = torch.randn((), device="cuda")
+        while value.item() > 0:
+            pass
+
+    with pytest.raises(SimulationError, match="waits for a value"):
+        dry_run(script)
 
 
 def expert_counts(tokens=64, experts=8, picks=2):

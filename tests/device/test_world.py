@@ -77,7 +77,8 @@ def test_a_collective_holds_its_input_until_the_wait():
 
 
 def ddp():
-    train(nn.parallel.DistributedDataParallel(model(), device_ids=[0], find_unused_parameters=True))
+    layers = model().append(nn.SyncBatchNorm(1024, affine=False).cuda())
+    train(nn.parallel.DistributedDataParallel(layers, device_ids=[0], find_unused_parameters=True))
 
 
 def zero():

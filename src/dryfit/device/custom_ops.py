@@ -14,6 +14,7 @@ from dryfit.device.operators import Operator, operator_named, replace, tensors_i
 from dryfit.device.plans import missing_shape_function
 from dryfit.device.registry import library, register
 from dryfit.device.state import sim
+from dryfit.errors import SimulationError
 from dryfit.guard.patching import Patches
 
 # PyTorch's own operators of these namespaces are written in terms of others, and run as they are.
@@ -87,9 +88,18 @@ def _after_kernel(original: Callable[..., Any], lib: Any, op: Any, *args: Any, *
         _take_over(name)
 
 
+def _refuse_layout(op: Any, *args: Any, **kwargs: Any) -> None:
+    raise SimulationError(
+        f"{op} makes a sparse, nested or quantized tensor, and the simulated device has only dense ones. "
+        "For an upper bound use dense tensors, such as nn.Embedding(sparse=False) or a padded batch."
+    )
+
+
 def install(patches: Patches) -> None:
     if sim.kind != "cpu":
         library("_").fallback(lambda op, *args, **kwargs: _run(op.name(), *args, **kwargs), "PrivateUse1")
+        for key in ("SparsePrivateUse1", "SparseCsrPrivateUse1", "NestedTensorPrivateUse1", "QuantizedPrivateUse1"):
+            library("_").fallback(_refuse_layout, key)
     patches.wrap(fake_impl.FakeImplHolder, "register", _on_register_fake)
     patches.wrap(torch.library.Library, "impl", _after_kernel)
     for name, entry in simple_registry.singleton._data.items():

@@ -62,6 +62,16 @@ def _memory_info(device: Any = None) -> tuple[int, int]:
     return max(0, sim.spec.memory_bytes - used), sim.spec.memory_bytes
 
 
+def _set_memory_fraction(fraction: float, device: Any) -> None:
+    sim.memory_fraction = fraction
+    sim.recorder.set_memory_fraction(fraction)
+
+
+def _host_statistics() -> dict[str, Any]:
+    assume("host_memory_stats() is not simulated and was empty; the report has the host's figures")
+    return {}
+
+
 def _snapshot(*args: Any, **kwargs: Any) -> dict[str, Any]:
     settle()
     snapshot = sim.recorder.snapshot({}, {})
@@ -97,7 +107,10 @@ def _device_functions() -> dict[str, Any]:
         **dict.fromkeys(("_is_in_bad_fork", "is_current_stream_capturing"), _always(False)),
         **dict.fromkeys(("_lazy_init", "init", "ipc_collect", "_sleep", "set_sync_debug_mode"), _nothing),
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device", "current_device"), lambda *_: sim.device_index),
-        **{name: _unknown_reading(name) for name in ("utilization", "temperature", "power_draw", "clock_rate")},
+        **{
+            name: _unknown_reading(name)
+            for name in ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
+        },
         **{name: getattr(streams, name) for name in ("Stream", "Event", "StreamContext", "synchronize")},
         **{name: getattr(streams, name) for name in ("current_stream", "default_stream", "set_stream")},
         **{f"{name}Tensor": _legacy_type(f"{name}Tensor") for name in _LEGACY_TYPES},
@@ -109,6 +122,7 @@ def _device_functions() -> dict[str, Any]:
         "get_arch_list": lambda: ["sm_{}{}".format(*sim.spec.capability)],
         "can_device_access_peer": _always(True),
         "mem_get_info": _memory_info,
+        "device_memory_used": lambda device=None: sim.spec.memory_bytes - _memory_info()[0],
         "default_generators": (generator,) * 64,
         "_lazy_call": lambda call, **kwargs: call(),
     }
@@ -137,6 +151,8 @@ def _native_functions() -> dict[str, Any]:
                 "_accelerator_maybeExchangeDevice",
                 "_accelerator_emptyHostCache",
                 "_host_emptyCache",
+                "_cuda_resetPeakHostMemoryStats",
+                "_cuda_resetAccumulatedHostMemoryStats",
                 "_cuda_attach_out_of_memory_observer",
                 "_cuda_setMemoryMetadata",
             ),
@@ -148,7 +164,9 @@ def _native_functions() -> dict[str, Any]:
         "_accelerator_setStream": streams.set_stream,
         "_accelerator_setAllocatorSettings": lambda settings: sim.recorder.configure(settings),
         "_cuda_getDeviceCount": lambda: sim.device_count,
-        "_cuda_setMemoryFraction": lambda fraction, device: sim.recorder.set_memory_fraction(fraction),
+        "_cuda_setMemoryFraction": _set_memory_fraction,
+        "_cuda_getMemoryFraction": lambda device: sim.memory_fraction,
+        "_cuda_hostMemoryStats": _host_statistics,
         "_cuda_getCurrentRawStream": lambda device: sim.stream,
         "_cuda_getAllocatorBackend": _always("native"),
         "_cuda_memorySnapshot": _snapshot,

@@ -76,6 +76,7 @@ class Loop:
             self.enter("forward")
         outer, sim.module = sim.module, roles.names[module]
         self.module_depth += 1
+        sim.module_calls += 1
         note_scope()
         push_anchor()
         try:
@@ -158,6 +159,7 @@ def install(patches: Patches) -> None:
         return loop.call_module(call, module, args, kwargs)
 
     patches.set(torch.nn.Module, "_call_impl", _call_impl)
+    patches.wrap(torch.nn.Module, "_apply", roles.mark_moved)
     patches.wrap(torch.autograd.graph, "_engine_run_backward", loop.backward)
     optimizer_module.register_optimizer_step_pre_hook(loop.before_step)
     optimizer_module.register_optimizer_step_post_hook(loop.after_step)

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -47,6 +47,13 @@ def assign(items: Iterable[Any], role: str, module: str | None = None) -> list[B
 
 def mark_gradient(parameter: torch.Tensor) -> None:
     assign([parameter.grad], "gradient")
+
+
+def mark_moved(apply: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Wraps ``Module._apply``, so that a model is known as one even if it never runs."""
+    result = apply(module, *args, **kwargs)
+    assign(module._parameters.values(), "parameter")
+    return result
 
 
 def remember(module: torch.nn.Module) -> None:

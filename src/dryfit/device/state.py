@@ -47,8 +47,10 @@ class Simulation:
         self.step = 0
         self.phase = "setup"
         self.module = ""
+        self.module_calls = 0
         self.in_backward = False
         self.communicators = 0
+        self.memory_fraction = 1.0
         self.before_first_allocation: list[Callable[[], None]] = []
 
     @property

@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from dryfit.device.cuda_shapes import SHAPES
 from dryfit.device.reductions import staging_bytes
 from dryfit.device.scratch import Named, Rules, Scratch, blas_copies, copies
+
+__all__ = ["SHAPES", "scratch_of"]
 
 _FLOAT, _INDEX = 4, 8
 # A library picks these kernels' workspaces at run time.
@@ -184,39 +187,3 @@ def _efficient_backward(named: Named, result: Any) -> Scratch:
     row_sums = batch * heads * length * _FLOAT
     product = gradient.nbytes if query.dtype == torch.float32 else 0
     return Scratch(before=copies(gradient.transpose(1, 2)), after=[row_sums, max(product, query_gradient)])
-
-
-def _rms_norm(input: torch.Tensor, normalized_shape: list[int], **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    rows = (*input.shape[: input.dim() - len(normalized_shape)], *[1] * len(normalized_shape))
-    return input.new_empty(input.shape), input.new_empty(rows, dtype=torch.promote_types(input.dtype, torch.float32))
-
-
-def _rms_norm_backward(
-    input: torch.Tensor, weight: torch.Tensor | None, output_mask: list[bool], **_: Any
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    return (
-        input.new_empty(input.shape) if output_mask[0] else None,
-        weight.new_empty(weight.shape) if output_mask[1] and weight is not None else None,
-    )
-
-
-def _gru_cell(hx: torch.Tensor, **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return hx.new_empty(hx.shape), hx.new_empty(hx.shape[0], 5 * hx.shape[1])
-
-
-def _gru_cell_backward(grad_hy: torch.Tensor, has_bias: bool, **_: Any) -> tuple[torch.Tensor | None, ...]:
-    batch, width = grad_hy.shape
-    gates = [grad_hy.new_empty(batch, 3 * width) for _ in range(2)]
-    biases = [grad_hy.new_empty(3 * width) if has_bias else None for _ in range(2)]
-    return *gates, grad_hy.new_empty(batch, width), *biases
-
-
-# Shape functions that replace a meta kernel. Each takes the operator's arguments by name.
-SHAPES: dict[str, Callable[..., Any]] = {
-    "_fused_rms_norm": _rms_norm,
-    "_fused_rms_norm_backward": _rms_norm_backward,
-    "_cummax_helper": lambda **_: None,
-    "_cummin_helper": lambda **_: None,
-    "_thnn_fused_gru_cell": _gru_cell,
-    "_thnn_fused_gru_cell_backward": _gru_cell_backward,
-}

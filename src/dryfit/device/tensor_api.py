@@ -157,6 +157,12 @@ def _grouped(original: Any, *args: Any, **kwargs: Any) -> Any:
     return {(shown(device), dtype): group for (device, dtype), group in original(*args, **kwargs).items()}
 
 
+def _new_tensor_object(cls: type, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """What our kernels return is already a Tensor to Python, and cannot become a subclass in place."""
+    tensor = _TensorBase.__new__(torch.Tensor, *args, **kwargs)
+    return tensor if cls is torch.Tensor else _TensorBase.as_subclass(tensor, cls)
+
+
 def _wrapper_subclass(*args: Any, **kwargs: Any) -> torch.Tensor:
     if "device" in kwargs:
         kwargs["device"] = underneath(kwargs["device"])
@@ -225,6 +231,7 @@ def install_readers(patches: Patches) -> None:
         if builtin := torch.jit._builtins._find_builtin(original):
             torch.jit._builtins._register_builtin(getattr(torch, name), builtin)
     patches.wrap(torch.Tensor, "new_tensor", _from_data)
+    patches.set(torch.Tensor, "__new__", staticmethod(_new_tensor_object))
     patches.set(torch.Tensor, "tolist", _tolist)
     patches.set(torch.Tensor, "numpy", _numpy)
     for name, method in {

@@ -33,14 +33,25 @@ def copy_(op: Operator, args: Arguments, kwargs: Keywords) -> torch.Tensor:
         tally.step.to_host_bytes += source.nbytes
     else:
         tally.step.to_device_bytes += target.nbytes
-        block = block_of(target)
-        if block and block.allocation and block.allocation.role == "temporary" and sim.phase == "other":
-            block.allocation.role = "input"
+    _pass_role_on(source, target)
     if blocking:
         synchronize_current()
     name_after_writer(target, op.name)
     values.copy(target, source)
     return target
+
+
+def _pass_role_on(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Swapped state is the same thing on both sides; anything else sent up between steps is a batch."""
+    old, new = (getattr(block_of(tensor), "allocation", None) for tensor in (source, target))
+    if new is None or new.role != "temporary":
+        return
+    if old is not None and old.role in ("optimizer", "activation"):
+        new.role = old.role
+    elif source.is_cpu and sim.phase == "other":
+        new.role = "input"
+        if old is not None and old.role == "temporary":
+            old.role = "input"
 
 
 def is_pinned(op: Operator, args: Arguments, kwargs: Keywords) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dryfit.device import routing
-from dryfit.device.callsite import assume
+from dryfit.device.callsite import assume, current_site
 from dryfit.device.content import (
     DRAWN,
     GUESSED,
@@ -25,7 +25,9 @@ from dryfit.device.content import (
 )
 from dryfit.device.operators import Arguments, Keywords, Operator, replace, tensors_in
 from dryfit.device.rng import DeviceGenerator, default_generator
+from dryfit.device.state import sim
 from dryfit.device.storage import Block, adopt, block_of
+from dryfit.errors import SimulationError
 
 _ORDERINGS = {"gt", "ge", "lt", "le", "gt_", "ge_", "lt_", "le_"}
 # Routers scatter unknown weights into zeros, or mask them, and then ask which are positive.
@@ -34,6 +36,8 @@ _MASKING = {"mul", "where"}
 _KEEPS_UNIFORM = {"fill_", "zero_", "copy_", "any", "all"}
 # Small host tensors get their values at once, because C++ code may read their memory.
 _EAGER_HOST_BYTES = 1 << 20
+_MAX_GUESSES_IN_A_ROW = 50_000
+_guesses: list[Any] = [None, 0]
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
@@ -41,8 +45,20 @@ def read(tensor: torch.Tensor) -> torch.Tensor:
     value = value_of(tensor)
     if value.flags & GUESSED:
         assume(guess_text(value))
+        _stop_endless_wait()
     with computing():
         return value.get()
+
+
+def _stop_endless_wait() -> None:
+    moment = sim.step, sim.module_calls
+    _guesses[:] = moment, _guesses[1] + 1 if _guesses[0] == moment else 1
+    if _guesses[1] > _MAX_GUESSES_IN_A_ROW:
+        raise SimulationError(
+            f"{current_site().where} has read an unknown value {_MAX_GUESSES_IN_A_ROW:,} times with no model running. "
+            "It is probably a loop that waits for a value to change, which no stand-in does. "
+            "Bound the loop, or replace it with dryfit.register_environment_patch."
+        )
 
 
 def guess_text(value: Value) -> str:
