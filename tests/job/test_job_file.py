@@ -66,6 +66,7 @@ def test_any_way_of_saving_gives_the_clean_job(encoding, line_end):
         ("h100-80gb", "NVIDIA H100 80GB HBM3"),
         ("[0, 1]", "'1, 0'"),
         ("[0, 1]", "0-1"),
+        ("training:", "  lora: none\ndataset: synthetic\ntraining:"),
         ("config.json", ".\\config.json"),
         ("\n  ", "\n\xa0\xa0"),
         ("{tp_size: 2, ", "{<<: {tp_size: 2}, "),

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_JOB_SUFFIXES = (".yaml", ".yml", ".json")
 _TOP_LEVEL_KEYS = ("--activation_swap", "--activation_checkpoint", "--optimizer", "--moe_routing", "--args")
 _OPTIONS = (
     ("--model", "ID|DIR|FILE", "A hub id, a model's folder or its config.json: a job with no file."),
@@ -108,6 +107,8 @@ class JobCommand(click.Command):
     """Passes ``words`` to its callback. Whatever follows a script or module is the script's own."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from dryfit.job.source import is_job_file
+
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
         words, declared, rest = JobWords(), [], list(args)
@@ -129,7 +130,7 @@ class JobCommand(click.Command):
             elif words.job_file is not None:
                 hint = f"Write an override as --{word}." if equals else "Give one job file, then --key=value overrides."
                 raise InputError(f"Unexpected argument {word!r}. {hint}")
-            elif Path(word).suffix.lower() in _JOB_SUFFIXES:
+            elif is_job_file(word):
                 words.job_file = word
             elif equals and not Path(word).exists():
                 raise InputError(f"Unexpected argument {word!r}. Write an override as --{word}.")

@@ -130,6 +130,12 @@ class Lora(Section):
     target_modules: Names | None = key(None, "Modules to adapt. Default: peft's choice for the architecture.")
 
 
+def _switched(value: Any) -> Any:
+    """`lora: none` and `lora: true` in place of a mapping."""
+    word = str(value).lower() if isinstance(value, (str, bool)) else ""
+    return None if word in ("none", *_OFF) else {} if word == "true" else value
+
+
 class Model(TargetSection):
     kept_beside_target = ("dtype", "attention", "experts", "loss_chunks", "lora")
 
@@ -141,7 +147,7 @@ class Model(TargetSection):
         "grouped_mm", "How a mixture of experts is computed."
     )
     loss_chunks: Count = key(1, "Compute the logits and the loss in this many pieces.")
-    lora: Lora | None = key(None, "Train LoRA adapters only. Needs peft.")
+    lora: Annotated[Lora | None, BeforeValidator(_switched)] = key(None, "Train LoRA adapters only. Needs peft.")
 
 
 class Training(Section):

@@ -18,7 +18,6 @@ from dryfit.job.spec import Job
 from dryfit.job.text import read_text
 from dryfit.job.yaml_reader import MAX_DEPTH, MAX_FILE_BYTES, read_yaml
 
-JOB_SUFFIXES = (".yaml", ".yml", ".json")
 # The options of `dryfit run`, which the Python API takes as keywords too.
 OPTION_KEYS = {
     "gpu": "dry_run.gpu",
@@ -81,7 +80,7 @@ class JobSource:
             return cls().updated(job)
         if not isinstance(job, (str, os.PathLike)):
             raise InputError(f"A job is a path, a mapping or a function, not {shown(job)}.")
-        if Path(job).suffix.lower() in JOB_SUFFIXES:
+        if is_job_file(job):
             return cls.from_file(job)
         return cls().updated({"script": os.fspath(job)})
 
@@ -197,6 +196,10 @@ def load_job(job: "str | os.PathLike[str] | Mapping[str, Any]", overrides: Mappi
     return JobSource.of(job).updated(overrides or {}).build()
 
 
+def is_job_file(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".yaml", ".yml", ".json")
+
+
 def keyword_key(name: str) -> str:
     return OPTION_KEYS.get(name, name.replace("__", "."))
 
@@ -219,6 +222,8 @@ def _leaves(mapping: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]
 
 
 def _as_section(key: str, value: Any) -> Any:
+    if key == "dataset" and value in ("synthetic", "none"):
+        return None
     return {MAIN_KEYS[key]: value} if key in MAIN_KEYS and isinstance(value, (str, bool)) else value
 
 

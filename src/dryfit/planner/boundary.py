@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from dryfit.planner.results import Plan
 
 _SKIPPED_FAILURES = 4
+_DOUBT = 0.08  # how far fragmentation typically moves the boundary from the line
 _LONGEST_STRIDE = 16  # times the last fitting size, since an extrapolation from small sizes is rough
 
 
@@ -30,8 +31,13 @@ def find_boundary(
     """
     results: dict[int, Plan | None] = {}
     low, high = -1, len(values)
-    guess, width = max(bisect_right(values, size(start), key=size) - 1, 0), 2 * len(values) + 2
-    while untried := _untried_near(guess, low, high, results):
+
+    def index_at(target: float) -> int:
+        return bisect_right(values, target, key=size) - 1
+
+    # At first, two distant points give the line from which the next guess comes.
+    aims, width = (index_at(size(start)), index_at(size(start) / 2)), 2 * len(values) + 2
+    while untried := _untried_near(aims, low, high, results):
         results.update(zip(untried, simulate([values[index] for index in untried]), strict=True))
         failed = [index for index, plan in results.items() if plan is None]
         misses = [index for index, plan in results.items() if plan and not plan.fits]
@@ -45,24 +51,30 @@ def find_boundary(
         if high == len(values):
             target = min(_crossing(results, values, size, low, high) or math.inf, _LONGEST_STRIDE * least)
             # Each further fit doubles the least step, so that a flattening curve cannot make the search creep.
-            guess = max(bisect_right(values, target, key=size) - 1, low + 2 ** max(len(fits) - 3, 0))
+            aims = index_at(target * (1 - _DOUBT)), max(index_at(target) + 1, low + 2 ** max(len(fits) - 2, 0))
             continue
         stalled, width = 2 * (high - low) > width, high - low
-        crossing = None if stalled else _crossing(results, values, size, low, high)
-        guess = bisect_right(values, crossing or math.sqrt(least * size(values[high])), key=size) - 1
+        most = size(values[high])
+        if not stalled and (target := _crossing(results, values, size, low, high) or 0):
+            # One on each side, so that a good guess closes the bracket from both ends.
+            doubt = min(_DOUBT * abs(target), (most - least) / 6)
+            aims = index_at(target - doubt), index_at(target + doubt) + 1
+        else:
+            aims = index_at(least ** (2 / 3) * most ** (1 / 3)), index_at(least ** (1 / 3) * most ** (2 / 3)) + 1
     beyond = min((index for index in results if index > low), default=None)
     value, plan = (values[low], results[low]) if low >= 0 else (None, None)
     return Boundary(value, plan, None if beyond is None else values[beyond])
 
 
-def _untried_near(guess: int, low: int, high: int, results: dict[int, Plan | None]) -> list[int]:
-    """The guess and its upper neighbour, which together settle the question if the guess is right."""
-    guess, reach = min(max(guess, low + 1), high - 1), len(results) + 2
-    near = [index for index in range(max(guess - reach, low + 1), min(guess + reach, high)) if index not in results]
-    if not results and near:
-        # Two distant points give the line from which the next guess comes.
-        return sorted({guess, guess // 2 if guess else near[-1]})
-    return sorted(near, key=lambda index: abs(index - guess - 0.25))[:2]
+def _untried_near(aims: Sequence[int], low: int, high: int, tried: Collection[int]) -> list[int]:
+    """For each aim, the nearest index inside the bracket that is still to be tried."""
+    chosen: list[int] = []
+    for aim in aims:
+        centre, reach = min(max(aim, low + 1), high - 1), len(tried) + len(aims)
+        near = range(max(centre - reach, low + 1), min(centre + reach + 1, high))
+        free = [index for index in near if index not in tried and index not in chosen]
+        chosen += sorted(free, key=lambda index: abs(index - centre))[:1]
+    return chosen
 
 
 def _crossing(
@@ -78,6 +90,7 @@ def _crossing(
 
 
 def _fullness(plan: Plan) -> float:
-    """Reserved memory stops growing near capacity, where the allocator flushes; live memory does not."""
+    """While a run fits, its reserved memory includes cache that a fuller device would flush."""
     rank = plan.run.worst
-    return rank.peak_active_bytes / max(rank.peak_reserved_bytes + plan.headroom_bytes, 1)
+    used = rank.peak_active_bytes if plan.fits else rank.peak_reserved_bytes
+    return used / max(rank.peak_reserved_bytes + plan.headroom_bytes, 1)

@@ -36,8 +36,10 @@ def print_plans(result: Plans, pasted: Words, command: Words) -> None:
     if result.plans:
         click.echo("Step times are estimates at the device's peak rates, for ranking: real steps take longer.")
         click.echo(f"Next, for the full report and its assumptions:\n   {command(best.overrides)}")
+    elif result.answer is not None:
+        click.echo("Only this one value was varied. Save memory elsewhere first; for a job file, `dryfit plan` does.")
     else:
-        click.echo("Next: use more devices (--find devices), a larger --gpu, or pin fewer settings.")
+        click.echo("Next: plan again with a larger --world-size or --gpu, or with fewer pins.")
 
 
 def _colour(result: Plans) -> str:

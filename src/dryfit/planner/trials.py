@@ -55,6 +55,9 @@ class Trials:
         pool = ThreadPoolExecutor(usable_cores() + 1)
         try:
             return list(pool.map(self._try, candidates))
+        except KeyboardInterrupt:
+            self._on_progress = None
+            raise
         finally:
             # On Ctrl-C the threads end when the launcher stops their ranks.
             pool.shutdown(wait=False, cancel_futures=True)
