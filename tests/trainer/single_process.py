@@ -41,7 +41,7 @@ def whole_loss(model, batches):
     tokens = sum((batch["labels"] != -100).sum() for batch in batches)
     total = 0
     for batch in batches:
-        output = model(**{name: value for name, value in batch.items() if name != "labels"})
+        output = model(batch["input_ids"], **{name: batch[name] for name in batch.keys() - {"input_ids", "labels"}})
         logits = getattr(output, "logits", output)
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum")
         (loss / tokens).backward()

@@ -1,10 +1,12 @@
 """Building models. What only the built model can show is refused as bad input, with the key to change."""
 
 import json
+from typing import ClassVar
 
 import pytest
 import torch
 from torch import nn
+from trainer.single_process import matches_single_process
 from trainer.tiny import CONFIGS, tiny_job
 
 from dryfit.errors import InputError
@@ -26,6 +28,36 @@ class Carrying(nn.Module):
         for layer in self.layers:
             hidden = layer(hidden, first * 2)
         return self.head(hidden)
+
+
+class Plain(nn.Module):
+    """Has none of transformers' conventions, but a tensor-parallel plan."""
+
+    _tp_plan: ClassVar = {"blocks.*.0.0": "colwise", "blocks.*.0.2": "rowwise"}
+
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(11, 4)
+        mlps = (nn.Sequential(nn.Linear(4, 8), nn.PReLU(), nn.Linear(8, 4)) for _ in range(2))
+        self.blocks = nn.Sequential(*(nn.Sequential(mlp, nn.LayerNorm(4)) for mlp in mlps))
+        self.out = nn.Linear(4, 11)
+
+    def forward(self, x):
+        return self.out(self.blocks(self.tokens(x)))
+
+
+@pytest.mark.parametrize("by_sequence", [False, True])
+def test_a_plain_module_takes_tensor_and_pipeline_parallelism(workers, by_sequence):
+    job = {
+        "model": {"_target_": f"{__name__}.Plain", "loss_chunks": 2},
+        "training": {"seq_len": 8},
+        "accelerator": {"tp_size": 2, "pp_size": 2, "sequence_parallel": by_sequence},
+        "activation_checkpoint": {"mode": "full"},
+        "optimizer": {"name": "sgd", "lr": 1},
+        "fsdp_config": {"mix_precision": {"param_dtype": "float32"}},
+    }
+    first, _, last, _ = workers.run(4, matches_single_process, load_job(job))
+    assert (first["tokens.weight"], last["blocks.1.0.0.weight"]) == (6 * 4, 4 * 4)
 
 
 def _refusal(job):
@@ -66,6 +98,14 @@ def test_a_model_from_a_config(workers, tmp_path, words, message):
 def test_a_model_from_a_factory(workers, settings, message):
     job = load_job({"model": {"_target_": f"{__name__}.Carrying"}, "dry_run": {"target_device": "cpu"}}, settings)
     assert all(message in said for said in workers.run(job.topology.world_size, _refusal, job))
+
+
+def test_of_a_vision_language_model_the_language_model_is_built_and_that_is_said(tmp_path, caplog):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({"model_type": "llava", "text_config": CONFIGS["llama"]}))
+    model = build_model(load_job({"model": {"config_path": str(path), "overrides": {"num_hidden_layers": 1}}}))
+    assert (type(model).__name__, len(model.model.layers)) == ("LlamaForCausalLM", 1)
+    assert "Only the language model" in caplog.text
 
 
 def test_fewer_layers_shorten_the_lists_that_follow_them(tmp_path):

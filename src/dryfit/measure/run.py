@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -76,17 +76,14 @@ def record(job: Job, device: torch.device, wanted: bool = True) -> tuple[Snapsho
             recording.last_step_done()
             summary.update(_lasting_bytes(trainer))
 
-    if recording is None:
-        train(job, device.type, on_step)
-        return None, torch.tensor(losses, device=device)
     with _collected_notes() as collected:
         try:
-            with recording.running():
+            with recording.running() if recording else nullcontext():
                 train(job, device.type, on_step)
         except torch.OutOfMemoryError:
             summary["ended"], wanted = "oom", True
     summary["assumptions"] = [{"where": "trainer", "what": what, "count": count} for what, count in collected.items()]
-    snapshot = recording.snapshot(_metadata(job), summary) if wanted else None
+    snapshot = recording.snapshot(_metadata(job), summary) if recording and wanted else None
     return snapshot, torch.tensor(losses, device=device if summary["ended"] == "steps" else "cpu")
 
 

@@ -1,5 +1,6 @@
 """Finds the parts of a causal language model, whatever they are called."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -62,6 +63,11 @@ def is_experts(module: nn.Module) -> bool:
     return bool(stacks) and all(len(weight) == getattr(module, "num_experts", None) for weight in stacks)
 
 
+def _is_stack(module: nn.Module) -> bool:
+    alike = isinstance(module, nn.Sequential) and len(set(map(type, module))) == 1
+    return alike or isinstance(module, nn.ModuleList)
+
+
 class Anatomy:
     """A model with its layers, embedding and head found, and the layout of each parameter."""
 
@@ -85,7 +91,7 @@ class Anatomy:
         self._describe_parameters()
 
     def _find_layers(self) -> str:
-        lists = {path: found for path, found in self.model.named_modules() if isinstance(found, nn.ModuleList)}
+        lists = {path: found for path, found in self.model.named_modules() if path and _is_stack(found)}
         # An image or audio encoder beside the language model has layers too, but never runs.
         decoder = set(self.model.get_decoder().modules()) if self.is_transformers else set()
         sizes = {path: sum(weight.numel() for weight in found.parameters()) for path, found in lists.items()}
@@ -137,6 +143,15 @@ class Anatomy:
         steps = self.layers_path.split(".")[:-1]
         return [self.model.get_submodule(".".join(steps[: depth + 1])) for depth in range(len(steps))]
 
-    @property
-    def fixed_inputs(self) -> dict[str, Any]:
-        return {"use_cache": False} if self.is_transformers else {}
+    def arguments(self, inputs: dict[str, Tensor]) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+        """How to call the model with a batch. One of the user's gets the ids first, and the rest if it takes them."""
+        if self.is_transformers:
+            return (), {**inputs, "use_cache": False}
+        taken = inspect.signature(self.model.forward).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+        others = {name: value for name, value in inputs.items() if name != "input_ids" and (takes_any or name in taken)}
+        return (inputs["input_ids"],), others
+
+    def run(self, inputs: dict[str, Tensor]) -> Any:
+        args, kwargs = self.arguments(inputs)
+        return self.model(*args, **kwargs)

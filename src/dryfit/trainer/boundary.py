@@ -70,10 +70,10 @@ def _attempt(anatomy: Anatomy, returns: int, stack: ExitStack) -> Boundary | Non
 
     for module in anatomy.all_layers:
         stack.enter_context(replaced_forward(module, layer))
-    inputs = {"input_ids": torch.ones(1, TOKENS, dtype=torch.long), **anatomy.fixed_inputs}
+    inputs = anatomy.arguments({"input_ids": torch.ones(1, TOKENS, dtype=torch.long)})
     # Reached is the way out; any other error means that the guess at what a layer returns was wrong.
     try:
-        torch.func.functional_call(model, weights, kwargs=inputs)
+        torch.func.functional_call(model, weights, *inputs)
     except Exception:
         return seen[0] if seen else None
     return None

@@ -114,9 +114,10 @@ def shard(stage: Stage, experts: list[nn.Module], job: Job, world: World) -> Non
         unit(embedding)
     if head is not None:
         # Backward begins here at once, so resharding would only gather it again.
-        unit(head if stage.chunked_loss is None else stage.chunked_loss, reshard_after_forward=False)
+        head = head if stage.chunked_loss is None else stage.chunked_loss
+        unit(head, reshard_after_forward=False)
     unit(stage, reshard_after_forward=False, mp_policy=replace(precision, cast_forward_inputs=False))
-    _prefetch(layers, settings)
+    _prefetch([module for module in (embedding, *layers, head) if module is not None], settings)
 
 
 def _modules_sharing_weights(stage: Stage) -> set[nn.Module]:

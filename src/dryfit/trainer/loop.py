@@ -109,6 +109,9 @@ class Trainer:
 def _check_model(anatomy: Anatomy, job: Job, world: World) -> None:
     if not anatomy.vocab_size:
         raise KeyProblem("model._target_", f"{anatomy.name} has no torch.nn.Embedding for its tokens.")
+    by_layer = job.activation_checkpoint.mode != "none" or job.activation_swap != "none"
+    if not anatomy.all_layers and (by_layer or world.pp.size > 1):
+        raise KeyProblem("model", f"{anatomy.name} has no list of layers to checkpoint, swap or cut into stages.")
     for name, module in anatomy.model.named_modules():
         is_positions = isinstance(module, torch.nn.Embedding) and name.endswith(_POSITION_TABLES)
         if is_positions and len(module.weight) < job.training.seq_len:

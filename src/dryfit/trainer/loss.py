@@ -37,16 +37,23 @@ class _SplitCrossEntropy(torch.autograd.Function):
 
 
 def logits_of(output: Any) -> Tensor:
-    if isinstance(output, Tensor):
-        return output
-    return output["logits"] if isinstance(output, dict) else getattr(output, "logits", None) or output[0]
+    if isinstance(output, dict):
+        return output["logits"]
+    return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, vocabulary: Axis, vocab_size: int) -> Tensor:
-    logits, labels = logits.flatten(0, 1), labels.flatten()
-    if vocabulary.size > 1:
-        return _SplitCrossEntropy.apply(logits, labels, vocabulary, vocabulary.span(vocab_size)[0])
-    return nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
+class Loss(nn.Module):
+    """``vocabulary`` holds the ranks that the logits, ``width`` in all, are split over."""
+
+    def __init__(self, vocabulary: Axis, width: int) -> None:
+        super().__init__()
+        self.vocabulary, self.first = vocabulary, vocabulary.span(width)[0]
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        logits, labels = logits.flatten(0, 1), labels.flatten()
+        if self.vocabulary.size > 1:
+            return _SplitCrossEntropy.apply(logits, labels, self.vocabulary, self.first)
+        return nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
 
 
 class ChunkedLoss(nn.Module):
@@ -55,9 +62,9 @@ class ChunkedLoss(nn.Module):
     It is a module around the head so that FSDP gathers the head once for all pieces.
     """
 
-    def __init__(self, anatomy: Anatomy, chunks: int, vocabulary: Axis, sequence: Axis) -> None:
+    def __init__(self, anatomy: Anatomy, chunks: int, loss: Loss, sequence: Axis) -> None:
         super().__init__()
-        self.anatomy, self.chunks, self.vocabulary, self.sequence = anatomy, chunks, vocabulary, sequence
+        self.anatomy, self.chunks, self.loss, self.sequence = anatomy, chunks, loss, sequence
         self.head = anatomy.head
         self._backbone: tuple[nn.Module, type] | None = None
 
@@ -76,7 +83,7 @@ class ChunkedLoss(nn.Module):
                     backbone.register_forward_hook(lambda module, _, out: outputs.append((module, out)))
                 )
             try:
-                self.anatomy.model(**inputs)
+                self.anatomy.run(inputs)
             except Reached as reached:
                 if not (outputs and hasattr(outputs[-1][1], "last_hidden_state")):
                     return reached.hidden
@@ -98,7 +105,7 @@ class ChunkedLoss(nn.Module):
         return torch.stack(losses).sum()
 
     def _loss(self, hidden: Tensor, input_ids: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(self._logits(hidden, input_ids), labels, self.vocabulary, self.anatomy.logits_width)
+        return self.loss(self._logits(hidden, input_ids), labels)
 
     def _logits(self, hidden: Tensor, input_ids: Tensor) -> Tensor:
         if self._backbone is None:
@@ -106,4 +113,4 @@ class ChunkedLoss(nn.Module):
         # Through the model's own forward, which may scale or cap the logits.
         backbone, output_type = self._backbone
         with replaced_forward(backbone, lambda *args, **kwargs: output_type(last_hidden_state=hidden)):
-            return logits_of(self.anatomy.model(input_ids=input_ids, **self.anatomy.fixed_inputs))
+            return logits_of(self.anatomy.run({"input_ids": input_ids}))

@@ -62,9 +62,12 @@ def _load_config(settings: Model) -> PreTrainedConfig:
     except Exception as error:  # transformers' validators share no base class
         key = "model.overrides" if settings.overrides else "model.config_path"
         raise KeyProblem(key, f"transformers refuses this config: {first_line(error)}.") from None
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise KeyProblem("model.config_path", f"{kind} is not a causal language model. Train it from a script.")
-    return config
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return config
+    if type(getattr(config, "text_config", None)) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        note(f"Only the language model of {kind} is built. To train all of it, run a script.")
+        return config.text_config
+    raise KeyProblem("model.config_path", f"{kind} is not a causal language model. Train it from a script.")
 
 
 def _override(given: dict[str, Any], overrides: dict[str, Any], config: PreTrainedConfig) -> None:

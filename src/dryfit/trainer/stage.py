@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dryfit.job import Job
 from dryfit.trainer.anatomy import Anatomy, Reached
-from dryfit.trainer.loss import ChunkedLoss, cross_entropy, logits_of
+from dryfit.trainer.loss import ChunkedLoss, Loss, logits_of
 from dryfit.trainer.shards import Shard
 from dryfit.trainer.world import Axis, World
 
@@ -27,13 +27,14 @@ class Stage(nn.Module):
         self.autocast = False
         # The hidden states from the stage before, while the model runs.
         self.received: list[Tensor] = []
+        self.loss = Loss(self.vocabulary, anatomy.logits_width)
         self.chunked_loss = None
         if self.is_last and job.model.loss_chunks > 1:
-            self.chunked_loss = ChunkedLoss(anatomy, job.model.loss_chunks, self.vocabulary, self.sequence)
+            self.chunked_loss = ChunkedLoss(anatomy, job.model.loss_chunks, self.loss, self.sequence)
 
     def forward(self, source: Tensor, labels: Tensor, weight: Tensor, **inputs: Any) -> Tensor:
         """``source`` is the token ids for the first stage, and hidden states for the others."""
-        inputs = {"input_ids": source, **inputs, **self.anatomy.fixed_inputs}
+        inputs = {"input_ids": source, **inputs}
         self.received[:] = [] if self.is_first else [source]
         try:
             with torch.autocast(source.device.type, self.compute_dtype) if self.autocast else nullcontext():
@@ -44,11 +45,11 @@ class Stage(nn.Module):
     def _loss(self, inputs: dict[str, Any], labels: Tensor) -> Tensor:
         if self.chunked_loss is not None:
             return self.chunked_loss(self.chunked_loss.hidden_states(inputs), inputs["input_ids"], labels)
-        return cross_entropy(logits_of(self.model(**inputs)), labels, self.vocabulary, self.anatomy.logits_width)
+        return self.loss(logits_of(self.anatomy.run(inputs)), labels)
 
     def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
         try:
-            self.model(**inputs)
+            self.anatomy.run(inputs)
         except Reached as reached:
             hidden = reached.hidden.to(self.compute_dtype).contiguous()
             # The zero-bubble schedule detaches a stage's output in place, which a view does not allow.

@@ -3,6 +3,7 @@
 Copies run on the compute stream. A trainer that overlaps them with compute also holds what is in flight.
 """
 
+import re
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dryfit.job.problems import KeyProblem
@@ -37,20 +39,16 @@ def swap_activations(anatomy: Anatomy, what: str, recomputed: set[nn.Module]) ->
 
 
 def _attention_in(module: nn.Module) -> list[nn.Module]:
-    return [
-        found
-        for child in module.children()
-        for found in (
-            [child] if any(map(type(child).__name__.__contains__, ("Attention", "Attn"))) else _attention_in(child)
-        )
-    ]
+    if re.search("(Attention|Attn)(?!.*(Layer|Norm))", type(module).__name__):
+        return [module]
+    return [found for child in module.children() for found in _attention_in(child)]
 
 
 def _swapping(forward: Any, *args: Any, **kwargs: Any) -> Any:
     # Several operators save the same tensor, or views of it. It crosses once.
     copies = WeakIdKeyDictionary()
     # What the model hands to every layer, such as the mask, stays on the device anyway.
-    handed = torch.utils._pytree.tree_leaves((args, kwargs))
+    handed = tree_leaves((args, kwargs))
     shared = {id(_base(value)) for value in handed if isinstance(value, Tensor) and not value.requires_grad}
 
     def pack(tensor: Tensor) -> Any:

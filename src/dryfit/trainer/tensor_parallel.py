@@ -4,7 +4,6 @@ A block is a part of a layer that holds planned linear layers. Each rank compute
 added once where the block begins, as in Megatron-LM.
 """
 
-import re
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -46,12 +45,17 @@ def read_plan(anatomy: Anatomy) -> dict[str, str]:
     for index, layer in anatomy.layers.items():
         prefix = f"{anatomy.layers_path}.{index}"
         for path, _ in [*layer.named_modules(prefix=prefix), *layer.named_parameters(prefix=prefix)]:
-            if style := patterns.get(re.sub(r"\.\d+(?=\.|$)", ".*", path)):
+            if style := next((style for pattern, style in patterns.items() if _matches(pattern, path)), None):
                 plan[path] = style
     unknown = {path.rpartition(".")[0]: style for path, style in plan.items() if style not in STYLES}
     for style in sorted(set(unknown.values())):
         note(f"Blocks whose tensor-parallel plan uses {style} are left whole on every rank.")
     return {path: style for path, style in plan.items() if path.rpartition(".")[0] not in unknown}
+
+
+def _matches(pattern: str, path: str) -> bool:
+    wanted, steps = pattern.split("."), path.split(".")
+    return len(wanted) == len(steps) and all(want in ("*", step) for want, step in zip(wanted, steps, strict=True))
 
 
 def split_layers(anatomy: Anatomy, plan: dict[str, str], tp: Axis, by_sequence: bool) -> None:
