@@ -14,6 +14,7 @@ from dryfit.trace import Frame
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN = tuple(os.path.join(_PACKAGE, part) for part in ("device", "launch", "guard", "integrations"))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_NOWHERE = "dryfit"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # These frames surround every module call and say nothing about it.
 _PLUMBING = (os.path.join(_TORCH, "nn", "modules", "module.py"), {"_call_impl", "_wrapped_call_impl", "inner"})
@@ -38,7 +39,7 @@ _ROLE_OF_FUNCTION = {
 class Site:
     """One distinct call stack."""
 
-    __slots__ = ("codes", "frames", "role", "where")
+    __slots__ = ("codes", "frames", "line", "role", "where")
 
     def __init__(self, frame: FrameType | None) -> None:
         self.codes: list[CodeType] = []  # The key is made of their ids, which must stay taken.
@@ -50,7 +51,10 @@ class Site:
                 frames.append((code.co_filename, frame.f_lineno or 0, code.co_name))
             frame = frame.f_back
         self.frames = tuple(frames[: sim.stack_depth])
-        self.where = _user_line(frames)
+        self.line = _first_line(frames)
+        # A guess inside a library is listed with the script's own line too.
+        own = _first_line([frame for frame in frames if not _is_installed(frame[0])])
+        self.where = self.line if own in (self.line, _NOWHERE) else f"{own} ({self.line})"
         self.role = _role(frames)
 
 
@@ -108,11 +112,15 @@ def _short_name(filename: str) -> str | None:
     return None if filename.startswith(_STANDARD_LIBRARY) else os.path.basename(filename)
 
 
-def _user_line(frames: list[Frame]) -> str:
+def _is_installed(filename: str) -> bool:
+    return filename.startswith(_PACKAGE) or "-packages" + os.sep in filename
+
+
+def _first_line(frames: list[Frame]) -> str:
     for filename, line, _ in frames:
         if name := _short_name(filename):
             return f"{name}:{line}"
-    return "dryfit"
+    return _NOWHERE
 
 
 def _role(frames: list[Frame]) -> str | None:

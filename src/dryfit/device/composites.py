@@ -29,12 +29,13 @@ def _can_share_data(left: torch.Tensor, right: torch.Tensor) -> bool:
 
 
 def install() -> None:
-    for name, kernel in {
+    kernels: dict[str, Callable[..., Any]] = {
         "scaled_dot_product_attention": attention.scaled_dot_product_attention,
         "softmax.int": _softmax(aten._softmax.default),
         "log_softmax.int": _softmax(aten._log_softmax.default),
         "_has_compatible_shallow_copy_type": _can_share_data,
-    }.items():
+    }
+    for name, kernel in kernels.items():
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
             register(f"aten::{name}", key, kernel)
     register("aten::_fused_sdp_choice", "PrivateUse1", attention.choose)

@@ -36,7 +36,8 @@ def _run(name: str, *args: Any, **kwargs: Any) -> Any:
     elif _has_fake(name):
         result = kernels.simulate(op, args, kwargs)
     elif not op.overload._schema.returns:
-        result = values.forget(op.written(args, kwargs))
+        values.forget(op.written(args, kwargs))
+        result = None
     elif body := getattr(custom_ops.OPDEFS.get(name), "_backend_fns", {}).get(None):
         return body(*args, **kwargs)  # Written for any device, so it is made of other operators.
     else:

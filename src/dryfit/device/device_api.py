@@ -17,6 +17,7 @@ from dryfit.device.storage import settle
 from dryfit.guard.patching import Patches
 
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
+_BUS_BITS = 5120
 _CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "13.0", 91900, (2, 28, 9)
 
 
@@ -41,6 +42,17 @@ def _properties(device: Any = None) -> types.SimpleNamespace:
         regs_per_multiprocessor=65536,
         shared_memory_per_block=49152,
         warp_size=32,
+        # Libraries read these two only to work out the bandwidth, which is the data sheet's.
+        memory_bus_width=_BUS_BITS,
+        memory_clock_rate=round(spec.memory_gbps * 1e6 * 8 / _BUS_BITS / 2),
+        # The rest are typical of recent GPUs, and only tune kernels.
+        clock_rate=1_500_000,
+        L2_cache_size=40 << 20,
+        shared_memory_per_block_optin=99 << 10,
+        shared_memory_per_multiprocessor=100 << 10,
+        pci_bus_id=sim.device_index,
+        pci_device_id=0,
+        pci_domain_id=0,
         is_integrated=0,
         is_multi_gpu_board=0,
         gcnArchName=spec.marketing_name,

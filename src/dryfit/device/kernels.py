@@ -26,7 +26,7 @@ def simulate(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 def begin(op: Operator) -> Site:
     """Note that an operator starts."""
     site = enter_site()
-    tally.operators[op.name, sim.module, site.where, sim.phase] += 1
+    tally.operators[op.name, sim.module, site.line, sim.phase] += 1
     tally.step.kernels += 1
     note_launch()
     return site
@@ -92,7 +92,7 @@ def foreach(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
     site = begin(op)
     if op.written_parameters and not any(map(values.is_known, args[0])):
         return _update_unknown(lists)
-    results = []
+    results: list[torch.Tensor] = []
     for index in range(len(lists[0])):
         element = tuple(item[index : index + 1] if _is_per_element(item) else item for item in args)
         given: list[torch.Tensor] = []

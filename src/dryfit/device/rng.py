@@ -7,11 +7,10 @@ import torch
 
 from dryfit.device.state import sim
 
-_HostGenerator = torch._C.Generator
 _STATE = struct.Struct("<Qq")
 
 
-class DeviceGenerator(_HostGenerator):
+class DeviceGenerator(torch._C.Generator):
     """A host generator underneath, because PyTorch's bindings take no other."""
 
     def __new__(cls, *_: Any) -> "DeviceGenerator":
@@ -57,11 +56,11 @@ default_generator = DeviceGenerator()
 
 class _GeneratorType(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _HostGenerator)
+        return isinstance(instance, torch._C.Generator)
 
 
 class Generator(metaclass=_GeneratorType):
     """Stands in for ``torch.Generator``."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
-        return _HostGenerator() if torch.device(device or "cpu").type == "cpu" else DeviceGenerator()
+        return torch._C.Generator() if torch.device(device or "cpu").type == "cpu" else DeviceGenerator()

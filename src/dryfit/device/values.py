@@ -217,7 +217,8 @@ def _compute(
         forget(written)
         return
 
-    call = _Call(op, *replace((args, kwargs), torch.Tensor, lambda tensor: values[id(tensor)]), targets, len(fresh))
+    args, kwargs = replace((args, kwargs), torch.Tensor, lambda tensor: values[id(tensor)])
+    call = _Call(op, args, kwargs, targets, len(fresh))
     call.uniform = uniform
     for index, tensor in enumerate(fresh + written):
         _store(tensor, Content(call.result(index), flags, depth + 1, uniform))

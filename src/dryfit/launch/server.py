@@ -79,7 +79,8 @@ def serve(parent: socket.socket) -> None:
         if pid == 0:
             os.setpgid(0, 0)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            for inherited in (parent, *_ranks.values()):
+            parent.close()
+            for inherited in _ranks.values():
                 inherited.close()
             # With the imports frozen the heap looks small, and full collections would come far sooner than they do.
             gc.set_threshold(*gc.get_threshold()[:2], 200)
