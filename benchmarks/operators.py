@@ -41,8 +41,7 @@ def verdict(holds: bool, text: str) -> bool:
 def all_entries() -> list[opinfo.Entry]:
     entries = opinfo.entries() or sys.exit(opinfo.HOW_TO_INSTALL)
     internals.preload()
-    for name in ("torch.sum", "F.linear", "F.relu", "Tensor.view", "aten.mm.default"):
-        tree.open_tree().overloads(name)
+    tree.open_tree().preload()
     return entries
 
 

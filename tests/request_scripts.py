@@ -62,7 +62,11 @@ def as_from_a_gpu(snapshot, skip=0, stacks=True):
         for segment in snapshot["segments"]
     ]
     events = [keep(row, "action", "addr", "size", "stream", "device_free") for row in snapshot["device_traces"][0]]
-    return {"segments": segments, "device_traces": [events[skip:]], "allocator_settings": snapshot["allocator_settings"]}
+    return {
+        "segments": segments,
+        "device_traces": [events[skip:]],
+        "allocator_settings": snapshot["allocator_settings"],
+    }
 
 
 def training_snapshot(rank=0, world_size=1, activation=40 * MIB, memory=GIB, leak=0, name="model", steps=3):

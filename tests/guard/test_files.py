@@ -7,6 +7,7 @@ import random
 import shutil
 import sqlite3
 import subprocess
+import sys
 import tempfile
 from os import remove as removed_by_name
 from pathlib import Path
@@ -143,6 +144,20 @@ def test_a_forked_worker_is_guarded_and_seen(guard):
         worker.join()
         assert Path("b").read_text() == "from the worker"
     assert [entry["what"] for entry in held.entries()] == ["overwrite"]
+
+
+def test_a_thread_that_outlives_the_run_stays_guarded(tmp_path, home):
+    script = """
+import pathlib, sys, threading
+from dryfit.guard import hold_side_effects
+ended = threading.Event()
+with hold_side_effects(pathlib.Path(sys.argv[1], "scratch")):
+    threading.Thread(target=lambda: ended.wait() and pathlib.Path("b").write_text("late checkpoint")).start()
+ended.set()
+pathlib.Path(sys.argv[1], "result").write_text("saved")
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    assert (tmp_path / "result").read_text() == "saved"
 
 
 def test_huge_files_are_never_copied(tmp_path, guard, monkeypatch):

@@ -15,6 +15,8 @@ rule = Rules()
 
 
 def scratch_of(name: str, named: Named, result: Any) -> Scratch | None:
+    if "convolution" in name:
+        return Scratch(unmodelled="the CPU's convolution buffers are not modelled; they depend on the processor")
     return _promotion(named, result) if _is_pointwise(name) else rule.apply(name, named, result)
 
 

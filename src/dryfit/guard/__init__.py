@@ -1,6 +1,7 @@
 """Keeps a dry run from changing anything outside itself. It protects against accidents, and is no sandbox."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,12 +20,13 @@ _overlays: list[Overlay] = []
 def hold_side_effects(scratch: Path) -> Iterator[HeldBack]:
     """Inside the block, changes to files go to `scratch`, and trackers and uploads are off.
 
-    References that the script took inside the block stay guarded after it.
+    Threads that the script leaves running, such as one that saves a checkpoint, stay guarded after the block.
     """
     scratch.mkdir(parents=True, exist_ok=True)
     held = HeldBack(scratch / "held.log")
     overlay, patches = Overlay(scratch, held), Patches()
     _overlays.append(overlay)
+    older_threads = set(threading.enumerate())
     try:
         redirect_file_calls(patches, overlay)
         redirect_native_calls(patches, overlay)
@@ -33,8 +35,11 @@ def hold_side_effects(scratch: Path) -> Iterator[HeldBack]:
         patches.spread()
         yield held
     finally:
-        patches.undo()
-        _overlays.pop()
+        if set(threading.enumerate()) <= older_threads:
+            patches.undo()
+            _overlays.pop()
+        else:
+            overlay.released_threads = {threading.get_ident(), *(thread.ident for thread in older_threads)}
 
 
 def current_overlay() -> Overlay:

@@ -244,16 +244,22 @@ def redirect_file_calls(patches: Patches, overlay: Overlay) -> None:
         "chdir": calls.chdir,
         "getcwd": calls.getcwd,
     }
+
+    def guarded(redirect: Function) -> Function:
+        def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            return redirect(original, *args, **kwargs) if overlay.applies() else original(*args, **kwargs)
+
+        return call
+
     for names, redirect in redirects.items():
         for name in names.split():
             if hasattr(os, name):
-                patches.replace(os, name, _Redirected(getattr(os, name), redirect))
-    patches.replace(builtins, "open", _Redirected(builtins.open, calls.open))
-    patches.wrap(io, "FileIO", calls.open)
-    patches.wrap(shutil, "copyfile", calls.copyfile)
-    patches.wrap(
-        tempfile, "_sanitize_params", calls.temporary_place
-    )  # every function of tempfile asks it for the folder
+                patches.replace(os, name, _Redirected(getattr(os, name), guarded(redirect)))
+    patches.replace(builtins, "open", _Redirected(builtins.open, guarded(calls.open)))
+    patches.wrap(io, "FileIO", guarded(calls.open))
+    patches.wrap(shutil, "copyfile", guarded(calls.copyfile))
+    # Every function of tempfile asks this one for the folder.
+    patches.wrap(tempfile, "_sanitize_params", guarded(calls.temporary_place))
     globber = getattr(glob, "_StringGlobber", object)  # Python 3.13's pathlib globs with functions bound at import
     for name in ("scandir", "lstat"):
         if getattr(globber, name, None) is getattr(posix, name):

@@ -14,7 +14,7 @@ class NativeCall(NamedTuple):
     name: str
     position: int  # of the path, counting self
     keyword: str
-    mode: str  # "r" reads, "w" replaces, "a" changes, "folder" fills; for "mode=r" the next argument decides, with that default
+    mode: str  # "r" reads, "w" replaces, "a" changes, "folder" fills; with "mode=r" the next argument may say otherwise
 
 
 NATIVE_CALLS = [
@@ -62,7 +62,7 @@ def redirect_native_calls(patches: Patches, overlay: Overlay) -> None:
 def _call(overlay: Overlay, call: NativeCall, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     by_position = len(args) > call.position
     path: Any = args[call.position] if by_position else kwargs.get(call.keyword)
-    if not isinstance(path, str | os.PathLike) or not _is_local(os.fsdecode(path)):
+    if not overlay.applies() or not isinstance(path, str | os.PathLike) or not _is_local(os.fsdecode(path)):
         return original(*args, **kwargs)
     mode = call.mode
     if mode.startswith("mode="):

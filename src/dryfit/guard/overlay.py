@@ -9,6 +9,7 @@ import os
 import posix
 import shutil
 import stat
+import threading
 import uuid
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,7 @@ class Overlay:
     def __init__(self, scratch: Path, held: HeldBack) -> None:
         self.scratch, self.held = os.path.realpath(scratch), held
         self.folder: str | None = None  # the working directory, after the script has changed it
+        self.released_threads: set[int | None] = set()  # these reach the real files again
         self._nowhere = f"{self.scratch}/nowhere/nothing"
         self._table: dict[str, dict[str, str]] = {}  # folder -> name -> where it is kept
         self._journal = Journal(
@@ -63,6 +65,9 @@ class Overlay:
 
     def _point(self, path: str, kept: str, entries_from: str | None = None) -> None:
         self._journal.append(path, kept, entries_from)
+
+    def applies(self) -> bool:
+        return not self.released_threads or threading.get_ident() not in self.released_threads
 
     def is_untouched(self) -> bool:
         self._journal.catch_up()

@@ -1,4 +1,4 @@
-"""transformers swaps layers for compiled kernels where it can. Here they keep their PyTorch code, and the result says so."""
+"""transformers swaps layers for compiled kernels where it can. Here they keep their PyTorch code, as is noted."""
 
 import logging
 from typing import Any

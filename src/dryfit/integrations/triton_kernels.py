@@ -21,7 +21,7 @@ from dryfit.guard.services import Inert
 from dryfit.integrations.blanks import Assume
 from dryfit.integrations.unsupported import TRITON
 
-# These packages' kernels only fill floating-point tensors that the caller made, so skipping them changes no size.
+# These packages' losses, norms and activations fill tensors that the caller made, so skipping them changes no size.
 SKIPPABLE = ("trl.", "liger_kernel.")
 VERSION = "3.6.0"
 

@@ -4,6 +4,7 @@ import functools
 import importlib.machinery
 import os
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -37,13 +38,13 @@ REFUSED = [
     ("bitsandbytes.optim.optimizer", "Optimizer8bit.__init__", "bitsandbytes", BITSANDBYTES),
 ]
 
-# What the error says when one of them is missing here, or was built for a GPU.
+# What the error says, or which package raises it, when one of them is missing here, or was built for a GPU.
 SYMPTOMS = [
     (r"deepspeed", "DeepSpeed", DEEPSPEED),
     (r"bitsandbytes", "bitsandbytes", BITSANDBYTES),
     (r"triton|flash_attn\.(ops|layers|losses|modules)", "A Triton kernel", TRITON),
     (
-        r"libcud|libc10_cuda|libtorch_cuda|undefined symbol|CUDA_HOME|must be a CUDA tensor",
+        r"libcud|libc10_cuda|libtorch_cuda|undefined symbol|CUDA_HOME|flash_attn_\w+'|must be a CUDA tensor",
         "A CUDA extension",
         EXTENSION,
     ),
@@ -52,10 +53,16 @@ SYMPTOMS = [
 
 def explain_failure(error: BaseException) -> str | None:
     """What to tell the user beside a failed script's traceback, if the cause is something that cannot be simulated."""
+    if isinstance(error, SimulationError):
+        return None
+    clues = [
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
     if isinstance(error, ImportError | OSError | RuntimeError):
-        for symptom, what, why in SYMPTOMS:
-            if re.search(symptom, str(getattr(error, "strerror", None) or error), re.IGNORECASE):
-                return f"{what} cannot be simulated: {why}"
+        clues.append(str(getattr(error, "strerror", None) or error))
+    for symptom, what, why in SYMPTOMS:
+        if re.search(symptom, "\n".join(clues), re.IGNORECASE):
+            return f"{what} cannot be simulated: {why}"
     return None
 
 

@@ -98,7 +98,8 @@ class Call:
 
     def leaves(self) -> Iterator[tuple[Path, Any]]:
         """Every value that is not a list, in the order of the call."""
-        for key, value in (*enumerate(self.args), *self.kwargs.items()):
+        arguments: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
+        for key, value in arguments:
             yield from _leaves((key,), value)
 
     @property

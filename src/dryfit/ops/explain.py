@@ -59,7 +59,7 @@ class _Explainer:
 
     def explanation(self, axes: dict[str, int] | None, layouts: Sequence[str]) -> Explanation:
         subject, truth = self.subject, self.truth
-        obstacle = subject.obstacle or (truth and truth.obstacle)
+        obstacle = subject.obstacle or (truth.obstacle if truth else None)
         self.note(
             "rules", *subject.notes, *(truth.notes if truth else ()), obstacle and f"There are no rules: {obstacle}."
         )
@@ -67,7 +67,7 @@ class _Explainer:
         key, guess = dispatch_key(subject, self.sources, truth) if self.sources.checkout else (None, None)
         result = Explanation(
             subject.name,
-            call=subject.call and str(subject.call),
+            call=str(subject.call) if subject.call else None,
             sampled=subject.sampled,
             interface=self._interface(),
             primitives=tuple(kernel.name for kernel in subject.mint.kernels) if subject.mint else (),

@@ -4,6 +4,7 @@ A kernel can crash or hang on odd arguments, and process groups and HyperParalle
 that may reach the caller, and a fork keeps the imports that are already paid for.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -99,6 +100,7 @@ def _serve(task: Callable[[], Any], pipe: int) -> NoReturn:
         os.dup2(nowhere, 1)
         os.dup2(nowhere, 2)
         warnings.simplefilter("ignore")
+        gc.freeze()  # A collection would touch, and so copy, every page that the parent's imports fill.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # The parent's OpenMP threads do not exist here.
         try:

@@ -140,7 +140,7 @@ def plan_mesh(
     rules: Sequence[Rule],
     holds: Callable[[tuple[Rule, ...]], bool],
 ) -> MeshPlan:
-    """``holds`` has the last word on a rule for each axis. Without ``layouts``, some that need no collective are shown."""
+    """``holds`` has the last word on a rule for each axis. Without ``layouts``, sample ones are chosen."""
     if layouts and len(layouts) != len(tensors):
         raise InputError(
             f"The call has {len(tensors)} tensors ({', '.join(tensors)}) and {len(layouts)} layouts were given. "

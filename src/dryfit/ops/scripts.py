@@ -62,7 +62,7 @@ def hyper_parallel_script(
         call = f"_OP_DISPATCHER.dispatch({target.key}, {args}, {{}}) if isinstance(x0, DTensor) else {call}"
     common = _common(title, truth, data)
     tolerance = common["tolerance"]
-    compare = f"torch.testing.assert_close(found, expected, rtol={tolerance}, atol={tolerance}, equal_nan=True, check_dtype=False)"
+    compare = f"assert_close(found, expected, rtol={tolerance}, atol={tolerance}, equal_nan=True, check_dtype=False)"
     return fill(
         "hyper_parallel_script",
         folders=f"[{', '.join(folders)}]",

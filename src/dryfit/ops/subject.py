@@ -15,7 +15,7 @@ from dryfit.ops.mindspore import tree as mindspore_tree
 from dryfit.ops.mindspore.reader import NAMESPACES, MintFunction, MintReader, reader_of
 from dryfit.ops.pytorch import names, opinfo, samples
 from dryfit.ops.pytorch import tree as torch_tree
-from dryfit.ops.pytorch.operation import Operation
+from dryfit.ops.pytorch.operation import Operation, needs_data
 from dryfit.ops.pytorch.scaling import scaled_down, shapes_without_data
 from dryfit.ops.pytorch.tracing import dispatch_name
 from dryfit.ops.results import Overload
@@ -41,7 +41,9 @@ class Sources:
 
         tree = mindspore_tree.open_tree(path(mindspore))
         return cls(
-            torch_tree.open_tree(path(torch)), tree and reader_of(tree), open_checkout(path(hyper_parallel), added)
+            torch_tree.open_tree(path(torch)),
+            reader_of(tree) if tree else None,
+            open_checkout(path(hyper_parallel), added),
         )
 
 
@@ -157,8 +159,7 @@ def _runnable(operation: Operation, subject: Subject) -> tuple[Operation | None,
         except NotRunnable:
             return None, f"torch cannot run it on a CPU: {first_line(cause)}"
     whole = shapes_without_data(operation)
-    needs_data = isinstance(whole, NotImplementedError) or "meta" in str(whole).lower()
-    if small is not operation and isinstance(whole, Exception) and not needs_data:
+    if small is not operation and isinstance(whole, Exception) and not needs_data(whole):
         raise _invalid(subject, first_line(whole))
     return small, None
 
@@ -180,7 +181,7 @@ def dispatch_key(subject: Subject, sources: Sources, truth: Truth | None) -> tup
         return next(iter(primitives), None), None
     assert sources.mint is not None
     if sources.mint.tree.installed and subject.runnable:
-        [seen] = probe.first_primitives([replace(subject.runnable.call, name=subject.name)])
+        [seen] = probe.first_primitives(str(replace(subject.runnable.call, name=subject.name)))
         if seen and seen != "Cast":  # A cast only prepares an argument.
             return seen, None
     word = subject.name.rpartition(".")[2].replace("_", "")

@@ -44,7 +44,7 @@ def keep_own_layers(stage: Stage, boundary: Boundary | None, job: Job, device: t
     anatomy = stage.anatomy
     counts = layer_counts(len(anatomy.all_layers), stage_count(job), job.accelerator.pp_layers)
     weights = [weight for layer in anatomy.all_layers for weight in layer.parameters()]
-    if len(set(weights)) < len(weights) or getattr(anatomy.config, "num_kv_shared_layers", 0):
+    if len(set(weights)) < len(weights) or getattr(anatomy.config, "num_kv_shared_layers", None):
         raise KeyProblem(KEY, f"{anatomy.name}'s layers share weights, or keys and values. Use 1.")
     if boundary is None or not boundary.is_chain:
         raise KeyProblem(KEY, f"{anatomy.name}'s layers take more than the hidden states of the one before. Use 1.")

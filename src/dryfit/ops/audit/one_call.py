@@ -1,6 +1,7 @@
 """Audits one call. Everything here takes over its process, so it runs isolated."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from dryfit.ops import scripts
 from dryfit.ops.audit.cases import Fault, placements_to_try
@@ -57,7 +58,7 @@ def audit_hyper_parallel(
         return total
     trials = [hyper_parallel.Trial(target, truth, choices) for truth, choices, _ in runnable.values()]
     entry = checkout.added_entries.get(target.key)
-    added = entry and (entry, repr(str(next(f for f in checkout.added if entry.source.file.startswith(str(f))))))
+    added = (entry, repr(str(Path(entry.source.file).parent.parent))) if entry else None
     for (label, (truth, _, complete)), observed in zip(
         runnable.items(), hyper_parallel.observe(checkout, trials), strict=True
     ):
@@ -65,7 +66,9 @@ def audit_hyper_parallel(
         def script(title: str, fault: Fault, truth: Truth = truth) -> str:
             return scripts.hyper_parallel_script(title, checkout, target, truth, [fault.inputs], fault.data, added)
 
-        total.add(_audit(HYPER_PARALLEL, label, truth, *observed, support and support.class_source, script, complete))
+        total.add(
+            _audit(HYPER_PARALLEL, label, truth, *observed, support.class_source if support else None, script, complete)
+        )
     return total
 
 

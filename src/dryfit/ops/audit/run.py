@@ -46,6 +46,7 @@ def audit(calls: Sequence[Call], against: str, sources: Sources, on_progress: Pr
         subjects = [find_subject(call, sources) for call in calls]
         tasks = [_Task(subject.name, partial(_audit_subject, subject, against, sources)) for subject in subjects]
     else:
+        open_tree().preload()
         tasks = _dtensor_sweep(sources, total) if against == DTENSOR else _hyper_parallel_sweep(sources, total)
     results = {}
     for index, result in each_isolated([task.run for task in tasks], usable_cores(), _SECONDS_PER_TASK):
@@ -132,14 +133,12 @@ def _dtensor_sweep(sources: Sources, total: Audit) -> list[_Task]:
         is_public = prefix in ("F", "torch.linalg", "torch.special", "torch.fft") or (prefix == "torch" and not entries)
         if is_public and not word.startswith("_"):
             by_name.setdefault(name, [])
-    for name in ("torch.sum", "F.linear", "Tensor.view"):
-        open_tree().overloads(name)  # Read the stubs once, before forking.
     return [_Task(name, partial(_sweep_operator, name, own, sources)) for name, own in by_name.items()]
 
 
 def _sweep_operator(name: str, entries: list[opinfo.Entry], sources: Sources) -> Audit:
     result = Audit(DTENSOR)
-    operations = []
+    operations: list[Operation] = []
     with suppress(Crashed):
         if names.find_function(name):
             operations += filter(None, [isolated(samples.sample, name, open_tree().overloads(name), seconds=60)])

@@ -44,7 +44,7 @@ def advise(truth: Truth, variants: Sequence[Truth], checkout: Checkout | None, t
     if fit and fit.entry.suffix != suffix and not second:
         suffix, why_suffix = fit.entry.suffix, f"{fit.entry.class_name} reads its arguments in that form"
     if second:
-        how = f"Use preprocess, since this generation has no suffixes. It must pass on what infer_layout needs: {why_suffix}."
+        how = f"Use preprocess, since this generation has no suffixes. For its cache_values, note that {why_suffix}."
     else:
         how = f"Use {f'the suffix {suffix}' if suffix else 'no suffix'}: {why_suffix}."
     reasons = (how, _why_expand_impl(truth, rewritten), *why_form)

@@ -78,7 +78,7 @@ class Checkout:
         entries: dict[str, Entry] = {}
         for file in sorted(folder.glob("*.yaml")):
             rows = read_entries(file)
-            default = next((row.value for row in rows if row.name == "__default__"), {})
+            default: Any = next((row.value for row in rows if row.name == "__default__"), {})
             for row in rows:
                 if row.name in entries and entries[row.name].source.file != row.source.file:
                     raise InputError(

@@ -67,7 +67,7 @@ class TableClass:
             rules="\n".join(_case_text(key, *case) for key, case in self.table.cases.items()),
             by_name=self._by_name(),
             helpers="".join(f"\n\n{helper}" for helper in helpers),
-            methods=self._second_generation() if second else self._first_generation(),
+            methods=(self._second_generation() if second else self._first_generation()).rstrip() + "\n",
         )
         return re.sub(r"'([^'\"\n ]*|[^'\"\n]*:[^'\"\n ]*)'(?=[,:)}\]])", r'"\1"', text)
 
@@ -113,12 +113,9 @@ class TableClass:
     def _first_generation(self) -> str:
         expand_impl, kinds = "", self.rewrite_kinds
         if kinds or self._can_be_misread():
-            check = "extra_args has no names, so check the reading against the call itself."
             expand_impl = fill(
                 "first_generation_expand",
-                purpose=f"Rewrite the local call where a rule asks for it. {check}"
-                if kinds
-                else f"Rewrite nothing. {check}",
+                purpose="Rewrite the local call where a rule asks for it." if kinds else "Only check the arguments.",
                 prepare="        rewrites = _rewrites(layouts[0], self._rules(layouts, case))\n" * bool(kinds),
                 run="_run_rewritten(func, args, kwargs, rewrites)" if kinds else "func(*args, **kwargs)",
             )

@@ -1,6 +1,5 @@
 """Finds the existing class that suits an operator, by registering each one for it and auditing the result."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -59,7 +58,7 @@ def best_fits(
 
     def rank(fit: Fit) -> tuple[int, ...]:
         entry = fit.entry
-        related = os.path.commonprefix([entry.class_name.lower(), target.key.lower()])[2:]  # cumprod to Cumsum
+        related = entry.class_name.lower().startswith(target.key.lower()[:3])  # cumprod to Cumsum
         preferences = (entry != own, entry.suffix != suffix, not related, -uses[entry.module, entry.class_name])
         return (not fit.is_complete, fit.wrong_shards, -fit.right, bool(fit.wrong_partials), *preferences)
 

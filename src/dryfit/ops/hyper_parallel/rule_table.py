@@ -1,6 +1,6 @@
 """The verified rules of an operator over many calls, as the table that a scaffolded class looks up."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
@@ -8,21 +8,23 @@ from typing import Any
 
 from dryfit.ops.calls import Path
 from dryfit.ops.hyper_parallel.advice import takes_tensor_list
-from dryfit.ops.placements import MAX, MIN, any_sharded, shard_dim
+from dryfit.ops.placements import AVG, MAX, MIN, any_sharded, shard_dim
 from dryfit.ops.pytorch.operation import Operation
 from dryfit.ops.pytorch.samples import runs
 from dryfit.ops.pytorch.scaling import is_small, resized, sizes_in
+from dryfit.ops.results import Placements
 from dryfit.ops.signatures import is_dim
 from dryfit.ops.truth.arguments import NO_EFFECT_ON_VALUES, other_values
 from dryfit.ops.truth.checker import Verified
-from dryfit.ops.truth.data import NotRunnable
+from dryfit.ops.truth.compare import as_array
+from dryfit.ops.truth.data import NotRunnable, first_draw
 from dryfit.ops.truth.rewrites import Divided, LocalSize, RemappedIndices, Shifted
 from dryfit.ops.truth.search import Truth, find_rules
 
 _MOST_CASES = 100
 # Twice a prime, so that no window or group fits a shard by luck.
-_OTHER_SIZES = (10, 14, 22, 26, 34, 38, 46, 58)
-_LIST_LENGTHS = (1, 2, 3, 4)
+_OTHER_SIZES = (6, 10, 14, 22, 26, 34, 38, 46)
+_LIST_LENGTHS = (1, 2, 3)
 
 # The number of dims of each output, and "S(1),R" to "P(sum) divide:bias".
 Case = tuple[tuple[int, ...], dict[str, str]]
@@ -47,7 +49,7 @@ class RuleTable:
 
 
 def build_table(truth: Truth, visible: list[str], needs_shapes: bool, torch_helpers: bool) -> RuleTable:
-    """``visible`` are the parameters that the dispatcher is given. Without ``torch_helpers``, no rewrite may use torch."""
+    """``visible`` are the parameters that are dispatched. Without ``torch_helpers``, no rewrite may use torch."""
     operation = truth.operation
     integers = {
         leaf
@@ -58,8 +60,17 @@ def build_table(truth: Truth, visible: list[str], needs_shapes: bool, torch_help
     if not runs(_other_sizes(operation, named)):
         named = sizes_in(operation)
 
+    known: dict[Any, Case | None] = {}
+
     def case_of(call: Operation) -> Case | None:
-        return _case(call, named, torch_helpers)
+        """A negative dim repeats a positive one, which shows in equal results."""
+        with suppress(NotRunnable):
+            results = tuple((output.shape, as_array(output).tobytes()) for output in first_draw(call).outputs)
+            same = (repr({name: value for name, value in call.arguments.items() if not is_dim(name)}), results)
+            if same not in known:
+                known[same] = _case(call, named, torch_helpers)
+            return known[same]
+        return None
 
     own = case_of(operation)
     tensors = {str(operation.named_path(path)[0]) for path in operation.tensor_paths}
@@ -74,7 +85,7 @@ def build_table(truth: Truth, visible: list[str], needs_shapes: bool, torch_help
     return table
 
 
-def _decides(operation: Operation, name: str, own: Case | None, case_of: Any) -> bool:
+def _decides(operation: Operation, name: str, own: Case | None, case_of: Callable[[Operation], Case | None]) -> bool:
     """An argument that could not be varied decides, to be safe."""
     if name in ("eps", "ignore_index"):
         return False
@@ -120,7 +131,7 @@ def _other_ranks(operation: Operation) -> Iterator[Operation]:
             replace(spec, shape=spec.shape[1:], values=None) if index in which and len(spec.shape) > 1 else spec
             for index, spec in enumerate(operation.tensors)
         )
-        yield operation.with_batch_dim(which)
+        yield operation.with_batch_dim(which, size=4)
     if takes_tensor_list(operation):
         name = str(operation.named_path(operation.tensor_paths[0])[0])
         yield from (operation.with_argument(name, operation.tensors[:1] * count) for count in _LIST_LENGTHS)
@@ -129,13 +140,16 @@ def _other_ranks(operation: Operation) -> Iterator[Operation]:
 def _case(operation: Operation, named: set[int], torch_helpers: bool) -> Case | None:
     """The rules that also hold at other sizes, since the class will not look at them."""
     with suppress(NotRunnable):
-        truth = find_rules(operation)
+        truth = find_rules(operation, _worth_a_line)
         if truth.obstacle:
             return None
         rules = _lines(truth, torch_helpers)
         other = _other_sizes(operation, named)
         if other.call != operation.call and runs(other):
-            rules = dict(rules.items() & _lines(find_rules(other), torch_helpers).items())
+            rules = dict(
+                rules.items()
+                & _lines(find_rules(other, lambda inputs: ",".join(inputs) in rules), torch_helpers).items()
+            )
         else:
             # At the same sizes a window can fit two and three ranks, and not four.
             fragile = [r for r in truth.rules if r.uneven is False and not r.rewrite and any_sharded(r.outputs)]
@@ -147,12 +161,16 @@ def _case(operation: Operation, named: set[int], torch_helpers: bool) -> Case | 
     return None
 
 
+def _worth_a_line(inputs: Placements) -> bool:
+    """Partial maxima and minima depend on the sign of every scalar, and mixed averages would only swell the table."""
+    return not {MAX, MIN} & set(inputs) and (AVG not in inputs or len(inputs) == 1 or set(inputs) == {AVG})
+
+
 def _lines(truth: Truth, torch_helpers: bool) -> dict[str, str]:
-    """Without Partial maxima and minima as inputs, which depend on the sign of every scalar."""
     lines = {}
     for each in truth.useful:
         words = _rewrite_words(truth.operation, each, torch_helpers) if each.rule.rewrite else []
-        if words is not None and not {MAX, MIN} & set(each.rule.inputs):
+        if words is not None:
             lines[",".join(each.rule.inputs)] = " ".join([",".join(each.rule.outputs), *words])
     return lines
 

@@ -110,11 +110,10 @@ def _target(subject: Subject, truth: Truth, sources: Sources) -> tuple[Target, l
         raise InputError(
             f"{key} is on the {support.path} list at {support.source}, so no class is asked. Remove it there first."
         )
-    replaces = (
-        support
-        and f"The checkout already has an entry for {key}, at {support.source}: remove it when you add this one."
-    )
-    return target, list(filter(None, [guess, replaces]))
+    notes = [guess] if guess else []
+    if support:
+        notes.append(f"The checkout already has an entry for {key}, at {support.source}: replace it with this one.")
+    return target, notes
 
 
 def _table_class(entry: Entry, checkout: Checkout, target: Target, truth: Truth, advice: Advice) -> tuple[Entry, str]:

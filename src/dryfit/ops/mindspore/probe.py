@@ -8,8 +8,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from dryfit.ops.calls import DTYPES, Call, Constant, TensorSpec, parse_call
 _SECONDS = 180
 
 
-def first_primitives(calls: Sequence[Call]) -> list[str | None]:
+@cache
+def first_primitives(*calls: str) -> list[str | None]:
     """The name that HyperParallel would dispatch on for each call, or None where MindSpore gave none."""
     with tempfile.TemporaryDirectory(prefix="dryfit-") as folder:
         answer = Path(folder) / "answer.json"
-        command = [sys.executable, "-B", "-m", __name__, str(answer), *map(str, calls)]
+        command = [sys.executable, "-B", "-m", __name__, str(answer), *calls]
         with suppress(subprocess.TimeoutExpired):
             subprocess.run(command, cwd=folder, capture_output=True, timeout=_SECONDS, check=False)
         return json.loads(answer.read_text()) if answer.exists() else [None] * len(calls)

@@ -177,15 +177,19 @@ class MintReader:
                 yield found
 
     def _from_class(self, symbol: Symbol, chain: Chain) -> Iterator[_Found]:
-        ancestors = [name_of(each) for each in self.symbols.ancestry(symbol)[1:]]
+        own, *ancestors = map(name_of, self.symbols.ancestry(symbol))
         if compiled := next((name for name in ancestors if name.endswith("Prim_")), None):
             name = compiled.removesuffix("Prim_")
             twin = self.symbols.lookup(_PRIMITIVE_MODULES[0], name)
             yield _Found(name, chain, _parameters(symbol, "__call__"), _attributes(twin) if twin else ())
-        elif any(name.startswith("Primitive") for name in ancestors) and symbol.node.name not in _METADATA:
-            if not symbol.node.name.startswith("Primitive"):
-                parameters = _parameters(symbol, "__call__") + _parameters(symbol, "__init__")
-                yield _Found(symbol.node.name, chain, parameters, _attributes(symbol))
+        elif (
+            own not in _METADATA
+            and not own.startswith("Primitive")
+            and any(n.startswith("Primitive") for n in ancestors)
+        ):
+            yield _Found(
+                own, chain, _parameters(symbol, "__call__") + _parameters(symbol, "__init__"), _attributes(symbol)
+            )
 
     def _kernel(self, found: _Found) -> Kernel:
         definition = self.definitions.by_primitive.get(found.name)

@@ -1,5 +1,6 @@
 """A call joined to the torch function that runs it and to the names of its parameters."""
 
+import re
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,8 @@ from dryfit.ops.calls import DTYPES, SHORT_DTYPES, Call, Constant, Path, TensorS
 from dryfit.ops.pytorch import names
 from dryfit.ops.pytorch.tree import open_tree
 from dryfit.ops.results import Output, Parameter
+
+_shape_errors: dict[tuple[Any, ...], str | None] = {}
 
 
 @dataclass(frozen=True)
@@ -95,8 +98,31 @@ class Operation:
         return args, {key: map_leaves(value, real) for key, value in self.call.kwargs.items()}
 
     def run(self, tensors: Iterable[Any]) -> list[torch.Tensor]:
+        tensors = list(tensors)
+        if (
+            self._trusts_its_caller
+            and tensors
+            and all(type(tensor) is torch.Tensor and not tensor.is_meta for tensor in tensors)
+        ):
+            self._check_shapes(tensors)
         args, kwargs = self.fill(tensors)
         return tensors_in(self.function(*args, **kwargs))
+
+    @cached_property
+    def _trusts_its_caller(self) -> bool:
+        """Low-level kernels read and write out of bounds when shapes do not match."""
+        return re.search(r"^aten\.|^torch\.(_|native_|lu_)", self.call.name) is not None
+
+    def _check_shapes(self, tensors: list[torch.Tensor]) -> None:
+        key = (str(self.call), *(tensor.shape for tensor in tensors))
+        if key not in _shape_errors:
+            try:
+                self.run(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors)
+                _shape_errors[key] = None
+            except Exception as error:
+                _shape_errors[key] = None if needs_data(error) else str(error)
+        if _shape_errors[key] is not None:
+            raise RuntimeError(_shape_errors[key])
 
     def meta_tensors(self) -> list[torch.Tensor]:
         return [torch.empty(spec.shape, dtype=torch_dtype(spec), device="meta") for spec in self.tensors]
@@ -104,6 +130,11 @@ class Operation:
     def run_without_data(self) -> list[torch.Tensor]:
         with torch.device("meta"):
             return self.run(self.meta_tensors())
+
+
+def needs_data(error: Exception) -> bool:
+    """Whether a call failed on the meta device only because nothing there has values."""
+    return isinstance(error, NotImplementedError) or re.search("meta|data.dependent", str(error).lower()) is not None
 
 
 def torch_dtype(spec: TensorSpec) -> torch.dtype:

@@ -89,7 +89,11 @@ class Entry:
         except Exception as error:
             raise Unusable(f"its samples do not run: {first_line(error)}") from error
         word = name.rpartition(".")[2]
-        inner = [(a, k) for function, a, k in seen.calls if getattr(function, "__name__", "") == word]
+        inner = [
+            (a, k)
+            for function, a, k in seen.calls
+            if getattr(function, "__name__", "").removeprefix("special_") == word
+        ]
         return inner[0] if inner else (args, kwargs)
 
 

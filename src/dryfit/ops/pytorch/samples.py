@@ -36,6 +36,7 @@ def sample(name: str, overloads: Sequence[Overload], suits: Suits = lambda opera
             not any(map(is_dim, by_name)),
             any("dtype" in each.type.lower() for each in required),
             -sum(map(_is_tensor, required)),
+            len(required),
         )
 
     return next(filter(None, (sample_overload(name, each, suits) for each in sorted(overloads, key=preference))), None)

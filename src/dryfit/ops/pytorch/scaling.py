@@ -7,7 +7,7 @@ from typing import Any
 from dryfit.errors import InputError
 from dryfit.ops.calls import TensorSpec
 from dryfit.ops.isolation import first_line
-from dryfit.ops.pytorch.operation import Operation, outputs_of
+from dryfit.ops.pytorch.operation import Operation, needs_data, outputs_of
 from dryfit.ops.results import Output
 from dryfit.ops.signatures import is_dim
 
@@ -65,7 +65,7 @@ def scaled_down(operation: Operation) -> Operation:
             alike = [len(output.shape) for output in whole] == [len(output.shape) for output in outputs]
         if alike and is_small(small, _MOST_SCALED_ELEMENTS // _MOST_INPUT_ELEMENTS):
             return small
-    if isinstance(whole, Exception) and not isinstance(whole, NotImplementedError):
+    if isinstance(whole, Exception) and not needs_data(whole):
         raise InputError(f"{operation.call} is not a valid call: {first_line(whole)}")
     raise InputError(
         f"{operation.call} is too large to run, and cannot be scaled down without changing what it does. "

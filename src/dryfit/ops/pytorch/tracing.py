@@ -41,9 +41,9 @@ class FunctionCalls(TorchFunctionMode):
 
 
 def aten_operators(operation: Operation, tensors: Iterable[torch.Tensor]) -> tuple[str, ...]:
-    copies = [tensor.clone() for tensor in tensors]
+    args, kwargs = operation.fill([tensor.clone() for tensor in tensors])
     with _Operators() as operators:
-        operation.run(copies)
+        operation.function(*args, **kwargs)
     return tuple(operators.seen)
 
 

@@ -48,7 +48,7 @@ class TorchTree:
 
     @cached_property
     def native(self) -> dict[str, NativeFunction]:
-        """By name, such as ``aten.sum.dim_IntList``. Splitting the text keeps line numbers, and is quicker than YAML."""
+        """By name, such as ``aten.sum.dim_IntList``. Splitting the text is far quicker than parsing the YAML."""
         if self._native_functions is None:
             return {}
         entries, line = {}, 1
@@ -58,6 +58,11 @@ class TorchTree:
                 entries[name] = NativeFunction(name, found[1], found[0], Source(str(self._native_functions), line))
             line += block.count("\n")
         return entries
+
+    def preload(self) -> None:
+        """Reads the large files once, before many forks would each do so."""
+        for name in ("torch.sum", "torch.einsum", "F.linear", "F.relu", "Tensor.view", "Tensor.split", "aten.mm"):
+            self.signatures(name)
 
     def signatures(self, name: str) -> list[Overload]:
         """From the Python definition, else the stubs, else the ATen schemas: builtins have no signature to inspect."""

@@ -121,10 +121,9 @@ class Draw:
         self.outputs = operation.run(copies)
         self.is_random = not torch.equal(state, torch.get_rng_state())
         # _version is the only sign of a write that leaves the values as they were.
-        self.mutates = any(
-            copy._version or not torch.equal(copy, tensor) for copy, tensor in zip(copies, self.tensors, strict=True)
-        )
-        self.returns_first_input = bool(self.mutates and self.outputs and self.outputs[0] is copies[0])
+        pairs = enumerate(zip(copies, self.tensors, strict=True))
+        self.written = [index for index, (copy, tensor) in pairs if copy._version or not torch.equal(copy, tensor)]
+        self.returns_first_input = bool(self.written and self.outputs and self.outputs[0] is copies[0])
         self._pieces: dict[tuple[int, str, Split], list[torch.Tensor]] = {}
 
     @cached_property
@@ -138,7 +137,7 @@ class Draw:
     def local(self, inputs: tuple[str, ...], split: Split, rank: int) -> list[torch.Tensor]:
         """One rank's inputs."""
         tensors = [self.pieces(index, placement, split)[rank] for index, placement in enumerate(inputs)]
-        return [tensor.clone() for tensor in tensors] if self.mutates else tensors
+        return [tensor.clone() for tensor in tensors] if self.written else tensors
 
     def pieces(self, index: int, placement: str, split: Split) -> list[torch.Tensor]:
         key = (index, placement, split)
@@ -167,7 +166,7 @@ def _partial_pieces(whole: torch.Tensor, placement: str, ranks: int, scale: floa
         others = whole.nan_to_num(0, 0, -math.inf) - noise.abs()
     else:
         others = whole.nan_to_num(0, math.inf, 0) + noise.abs()
-    others = torch.where(whole.isnan(), noise, others)
+    others = torch.where(whole.isnan(), -others, others)  # NaN wins against any number.
     return [torch.where(owner == rank, whole, others[rank]) for rank in range(ranks)]
 
 

@@ -1,6 +1,6 @@
 """Finds every rule of one call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, combinations, islice
 
@@ -45,7 +45,7 @@ class Truth:
         return [each for each in local if not all_replicated(each.rule.inputs)]
 
 
-def find_rules(operation: Operation) -> Truth:
+def find_rules(operation: Operation, wanted: Callable[[Placements], bool] = lambda inputs: True) -> Truth:
     """Raises NotRunnable if the whole call cannot be run. It seeds torch's generator, so run it isolated."""
     truth = Truth(Checker(operation))
     draw = truth.checker.draws.first
@@ -64,7 +64,10 @@ def find_rules(operation: Operation) -> Truth:
         truth.notes.append("A P(avg) result assumes that every rank has equally many targets that are not ignored.")
     replicated = Rule((REPLICATE,) * len(operation.tensors), (REPLICATE,) * len(draw.outputs))
     truth.verified.append(Verified(replicated))
-    choices = [inputs for inputs in choices if not all_replicated(inputs)]
+    choices = [inputs for inputs in choices if not all_replicated(inputs) and wanted(inputs)]
+    # Only results are compared, so a buffer that the call updates on the side may not be Partial.
+    buffers = [index for index in draw.written if index or not draw.returns_first_input]
+    choices = [inputs for inputs in choices if not any_partial(tuple(inputs[index] for index in buffers))]
     if draw.is_random:
         random = RandomChecker(operation, draw)
         rules = [random.verify(inputs) for inputs in choices if not any_partial(inputs)]

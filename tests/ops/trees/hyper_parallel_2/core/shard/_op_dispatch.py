@@ -1,0 +1,18 @@
+from ._registry import INSTANCES, load_entries, wrap
+
+
+class OpDispatcher:
+    def __init__(self):
+        self.layout_infer_ops = load_entries()
+        self.whitelist = frozenset({"chunk"})
+        self._random_ops = {"bernoulli"}
+
+    def dispatch(self, func, args, kwargs):
+        op = INSTANCES[func.__name__]
+        args, kwargs, cache_values = op.preprocess(args, kwargs)
+        inferred = op.infer_layout(cache_values)
+        result = (op.get_expand_impl(func, inferred, cache_values) or func)(*args, **kwargs)
+        return wrap(result, inferred[0] if isinstance(result, list | tuple) else inferred[0][0])
+
+
+_OP_DISPATCHER = OpDispatcher()

@@ -1,0 +1,3 @@
+relu:
+  distributed_op_class: ElementWiseDistributedOp
+  distributed_op_file: parallel_elementwise

@@ -1,0 +1,1 @@
+"""A small imitation of HyperParallel, with the interfaces that dryfit relies on."""

@@ -1,0 +1,4 @@
+from mindspore.ops.function.math_func import *
+
+neg = flip
+neg = negative

@@ -1,0 +1,3 @@
+class OperatorInfo;
+class MatMulExtInfo : public OperatorInfo {
+};

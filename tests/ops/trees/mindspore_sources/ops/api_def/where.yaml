@@ -1,0 +1,1 @@
+where: {op_yaml: select_op.yaml, interface: function}

@@ -1,0 +1,8 @@
+# dense
+dense:
+  args:
+    input: {dtype: tensor}
+    weight: {dtype: tensor}
+    bias: {dtype: tensor, default: None}
+  returns:
+    output: {dtype: tensor}

@@ -1,0 +1,6 @@
+# max
+max:
+  args:
+    input: {dtype: tensor}
+  returns:
+    output: {dtype: tensor}

@@ -1,0 +1,6 @@
+# neg
+neg:
+  args:
+    input: {dtype: tensor}
+  returns:
+    output: {dtype: tensor}

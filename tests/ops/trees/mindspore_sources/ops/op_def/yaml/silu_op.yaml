@@ -1,0 +1,7 @@
+# silu
+silu:
+  args:
+    input: {dtype: tensor}
+  returns:
+    output: {dtype: tensor}
+  class: {name: SiLU}
