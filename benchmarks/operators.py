@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 
 from dryfit import DryfitError, explain_op
+from dryfit.cores import usable_cores
 from dryfit.ops.audit.one_call import audit_dtensor
 from dryfit.ops.dtensor import internals
-from dryfit.ops.isolation import each_isolated, isolated, usable_cores
+from dryfit.ops.isolation import each_isolated, isolated
 from dryfit.ops.mindspore.reader import reader_of
 from dryfit.ops.mindspore.tree import HOW_TO_SUPPLY, open_tree
 from dryfit.ops.pytorch import opinfo, tree

@@ -15,3 +15,10 @@ class InputError(DryfitError):
 
 class SimulationError(DryfitError):
     """The script or the simulation failed."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    return text[:300].rstrip(".") or type(error).__name__

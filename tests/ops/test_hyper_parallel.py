@@ -78,14 +78,19 @@ def test_advice_on_suffix_and_expand_impl(call, suffix, expand_impl):
     ("call", "form", "base"),
     [
         ("torch.cos(f32[6,12])", "yaml entry", "ElementWiseDistributedOp"),
-        ("torch.sub(f32[6,12], f32[6,12])", "subclass", "ElementWiseDistributedOp"),
-        ("torch.cummax(f32[6,12], 1)", "new shared base", "DistributedOp"),
+        ("torch.cumprod(f32[6,12], 1)", "new shared base", "DistributedOp"),
         ("torch.mm(f32[6,12], f32[12,18])", "new class", "DistributedOp"),
     ],
 )
 def test_advice_on_the_class_comes_from_trying_the_existing_ones(checkout, call, form, base):
     advice = explain_op(call, hyper_parallel=checkout(1)).advice
     assert (advice.form, advice.base_class) == (form, base)
+
+
+def test_a_base_class_that_mislabels_partial_inputs_comes_with_a_warning(checkout):
+    advice = explain_op("torch.sub(f32[6,12], f32[6,12])", hyper_parallel=checkout(1)).advice
+    assert (advice.form, advice.base_class) == ("subclass", "CarelessDistributedOp")
+    assert "wrong answers (all for Partial inputs)" in advice.reasons[-1]
 
 
 def scaffolded(op, root, call):

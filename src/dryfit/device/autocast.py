@@ -10,7 +10,7 @@ import torch
 from dryfit.device.operators import Arguments, Keywords, Operator, operator_named, replace, tensors_in
 from dryfit.device.registry import library, register
 from dryfit.device.state import sim
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 _KEY = torch._C.DispatchKey.AutocastPrivateUse1
 _WITHOUT_AUTOCAST = torch._C.DispatchKeySet(_KEY)

@@ -15,7 +15,7 @@ from dryfit.device.plans import missing_shape_function
 from dryfit.device.registry import library, register
 from dryfit.device.state import sim
 from dryfit.errors import SimulationError
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 # PyTorch's own operators of these namespaces are written in terms of others, and run as they are.
 _BUILT_IN = ("aten", "prim", "prims", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp")

@@ -14,7 +14,7 @@ from dryfit.device.callsite import assume
 from dryfit.device.indices import set_device
 from dryfit.device.state import sim
 from dryfit.device.storage import settle
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
 _BUS_BITS = 5120

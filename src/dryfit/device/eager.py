@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dryfit.device.callsite import assume
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 _COMPILE = "torch.compile ran eagerly; compiled code fuses kernels and usually keeps fewer activations"
 _GRAPH = "CUDA graphs and memory pools are not modelled: the code ran once, eagerly, and a graph's own pool is missing"

@@ -16,7 +16,7 @@ from dryfit.device.state import sim
 from dryfit.device.storage import settle
 from dryfit.device.timeline import follow_backward, note_scope
 from dryfit.device.work import tally
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 # A loop that never steps an optimizer would otherwise run for as long as the training does.
 MAX_BACKWARD_PASSES = 1024

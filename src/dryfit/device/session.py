@@ -30,8 +30,8 @@ from dryfit.device.registry import install_kernels
 from dryfit.device.state import Peers, sim
 from dryfit.device.storage import forget_ledger, settle, waiting_device_bytes
 from dryfit.device.work import tally
-from dryfit.guard.patching import Patches
 from dryfit.job import Job
+from dryfit.patching import Patches
 from dryfit.trace import Recorder
 
 _NPU_RULES = (

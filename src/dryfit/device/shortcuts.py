@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 _LIST_OPERATORS = ("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd")
 

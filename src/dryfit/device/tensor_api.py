@@ -12,7 +12,7 @@ from dryfit.device.indices import check_index
 from dryfit.device.kernels import blank
 from dryfit.device.state import native, sim
 from dryfit.device.storage import adopt, block_of, block_of_storage, flat_layout, resize
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 _TensorBase, _StorageBase = torch._C.TensorBase, torch._C.StorageBase
 _Device = torch.device

@@ -14,7 +14,7 @@ from dryfit.device.callsite import assume
 from dryfit.device.process_group import SimulatedGroup
 from dryfit.device.state import sim
 from dryfit.errors import InputError
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 _PLUGIN = "dryfit"
 

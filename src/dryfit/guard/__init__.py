@@ -9,9 +9,9 @@ from dryfit.guard.file_calls import redirect_file_calls
 from dryfit.guard.held import HeldBack
 from dryfit.guard.native_calls import redirect_native_calls
 from dryfit.guard.overlay import Overlay
-from dryfit.guard.patching import Patches
 from dryfit.guard.processes import list_processes
 from dryfit.guard.services import switch_off_services
+from dryfit.patching import Patches
 
 _overlays: list[Overlay] = []
 

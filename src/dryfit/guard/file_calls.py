@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dryfit.guard.overlay import Overlay, Place, failure
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 Function = Callable[..., Any]
 

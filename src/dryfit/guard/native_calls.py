@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dryfit.guard.overlay import Overlay
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 
 class NativeCall(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dryfit.guard.held import HeldBack
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 UNGUARDED = "subprocess (ran for real, not guarded)"
 # Python's and PyTorch's own look-ups of system libraries and of the processor.

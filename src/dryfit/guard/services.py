@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from dryfit.guard.held import HeldBack
-from dryfit.guard.patching import Patches
+from dryfit.patching import Patches
 
 # The trackers' own switches. They reach subprocesses too.
 SWITCHES = {

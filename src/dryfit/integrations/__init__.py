@@ -1,6 +1,5 @@
 """What third-party libraries need in order to run on the simulated device. Each patch states its reason."""
 
-from dryfit.guard.patching import Patches
 from dryfit.integrations import (
     distributed_checkpoints,
     flash_attention,
@@ -18,6 +17,7 @@ from dryfit.integrations import (
 )
 from dryfit.integrations.blanks import Assume
 from dryfit.integrations.unsupported import explain_failure
+from dryfit.patching import Patches
 
 __all__ = ["explain_failure", "install"]
 

@@ -11,8 +11,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import Assume
+from dryfit.patching import Patches
 
 
 def _with_peers_state(original: Callable[..., Any], *args: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from dryfit.guard.patching import Patches
 from dryfit.integrations import flash_kernels
 from dryfit.integrations.blanks import Assume
+from dryfit.patching import Patches
 
 VERSION = "2.8.3"
 _KERNELS = [name for name in vars(flash_kernels) if name.startswith("flash_attn_")]

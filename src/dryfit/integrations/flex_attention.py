@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import Assume
 from dryfit.integrations.flash_kernels import count_attention
+from dryfit.patching import Patches
 
 
 def _forward_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:

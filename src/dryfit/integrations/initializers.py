@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from dryfit.device import is_dataless
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import Assume
+from dryfit.patching import Patches
 
 
 def _truncated_normal(

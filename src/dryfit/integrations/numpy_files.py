@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy
 
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import LARGE_BYTES, Assume
+from dryfit.patching import Patches
 
 _FIELDS = ("repeated_value", "shape", "shares_memory")
 

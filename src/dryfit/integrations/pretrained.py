@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from dryfit.errors import SimulationError
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import NOT_READ, Assume, LazyTensor
+from dryfit.patching import Patches
 
 Function = Callable[..., Any]
 

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import NOT_READ, Assume, LazyTensor, is_worth_reading, is_worth_saving
+from dryfit.patching import Patches
 
 LARGEST_HEADER = 100_000_000  # the format's own limit
 DTYPES = {

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from dryfit.device import is_dataless
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import LARGE_BYTES, NOT_READ, Assume, blank, is_worth_reading, is_worth_saving
+from dryfit.patching import Patches
 
 _loading = threading.local()
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import Assume
+from dryfit.patching import Patches
 
 
 def install(patches: Patches, assume: Assume) -> None:

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from dryfit.errors import SimulationError
-from dryfit.guard.patching import Patches
 from dryfit.guard.services import Inert
 from dryfit.integrations.blanks import Assume
 from dryfit.integrations.unsupported import TRITON
+from dryfit.patching import Patches
 
 # These packages' losses, norms and activations fill tensors that the caller made, so skipping them changes no size.
 SKIPPABLE = ("trl.", "liger_kernel.")

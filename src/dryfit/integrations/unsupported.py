@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from dryfit.errors import SimulationError
-from dryfit.guard.patching import Patches
 from dryfit.integrations.blanks import Assume
+from dryfit.patching import Patches
 
 _WRAP_IT = (
     "Wrap the call in torch.library.custom_op and give it a shape function with register_fake, "

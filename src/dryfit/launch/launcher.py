@@ -14,14 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from dryfit import hooks
+from dryfit.cores import usable_cores
 from dryfit.errors import SimulationError
 from dryfit.job import Job
 from dryfit.launch.shipping import ship
 from dryfit.launch.supervisor import Supervisor
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Server:

@@ -23,6 +23,7 @@ from dryfit.device.callsite import assume, is_plumbing
 from dryfit.errors import DryfitError, InputError
 from dryfit.guard import hold_side_effects
 from dryfit.job import Job
+from dryfit.job.imports import import_first
 from dryfit.launch.link import Link
 from dryfit.trace import write_snapshot
 
@@ -77,10 +78,7 @@ class Rank:
     def _execute(self) -> None:
         job = self.job
         sys.path.insert(0, str(Path(job.script).parent if job.script else os.getcwd() if job.module else job.folder))
-        for name in job.dry_run.imports:
-            path = Path(name)
-            sys.path.append(str(path.parent if path.suffix == ".py" else job.folder))
-            importlib.import_module(path.stem if path.suffix == ".py" else name)
+        import_first(job)
         if self.request["path"] is not None:
             sys.path += self.request["path"]
         function, fake_ops, patches = pickle.loads(self.request["callables"])

@@ -18,13 +18,13 @@ from torch.utils._pytree import tree_leaves
 
 from dryfit.errors import InputError
 from dryfit.job import Job
+from dryfit.job.imports import import_first
 from dryfit.measure.cpu import CpuRecording
 from dryfit.measure.cuda import CudaRecording
 from dryfit.trace import publish_run, write_snapshot
 from dryfit.trainer import notes, train
 from dryfit.trainer.loop import Trainer
 from dryfit.trainer.shards import local
-from dryfit.trainer.targets import import_first
 from dryfit.trainer.world import joined
 
 Snapshot = dict[str, Any]

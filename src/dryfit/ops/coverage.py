@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dryfit.cores import usable_cores
 from dryfit.errors import DryfitError, InputError
 from dryfit.ops.dtensor import internals
 from dryfit.ops.dtensor.tables import registrations
 from dryfit.ops.hyper_parallel import checkout as checkouts
 from dryfit.ops.hyper_parallel.checkout import Checkout
-from dryfit.ops.isolation import each_isolated, usable_cores
+from dryfit.ops.isolation import each_isolated
 from dryfit.ops.pytorch import names, samples
 from dryfit.ops.pytorch.tracing import aten_operators
 from dryfit.ops.pytorch.tree import open_tree

@@ -18,7 +18,7 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import Any, NoReturn, TypeVar
 
-from dryfit.errors import DryfitError
+from dryfit.errors import DryfitError, first_line
 
 Result = TypeVar("Result")
 
@@ -68,15 +68,6 @@ def each_isolated(
     finally:
         for pipe, child in running.items():
             _reap(pipe, child, kill=True)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0][:240] if lines else type(error).__name__
 
 
 def _start(task: Callable[[], Any]) -> tuple[int, int]:

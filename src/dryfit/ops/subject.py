@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dryfit.errors import InputError
+from dryfit.errors import InputError, first_line
 from dryfit.ops import signatures
 from dryfit.ops.calls import Call, unknown_name
 from dryfit.ops.hyper_parallel.checkout import Checkout, open_checkout
 from dryfit.ops.hyper_parallel.target import Target, primitive_target
-from dryfit.ops.isolation import Crashed, first_line, isolated
+from dryfit.ops.isolation import Crashed, isolated
 from dryfit.ops.mindspore import probe
 from dryfit.ops.mindspore import tree as mindspore_tree
 from dryfit.ops.mindspore.reader import NAMESPACES, MintFunction, MintReader, reader_of

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from dryfit.cores import usable_cores
 from dryfit.errors import DryfitError, InputError
 from dryfit.job import Job, JobSource
-from dryfit.launch.launcher import Launcher, usable_cores
+from dryfit.launch.launcher import Launcher
 from dryfit.planner.cost import traced_cost
 from dryfit.planner.results import Answer, Failure, Plan, Plans
 from dryfit.reports.api import load

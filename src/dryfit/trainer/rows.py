@@ -9,11 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from dryfit.errors import InputError
+from dryfit.errors import InputError, first_line
 from dryfit.job import Job
 from dryfit.job.problems import KeyProblem, did_you_mean, listed, shown
 from dryfit.job.text import detect_encoding
-from dryfit.trainer.notes import first_line
 
 IGNORED = -100
 MAX_ROW_CHARACTERS = 100_000_000

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from dryfit.cores import usable_cores
 from dryfit.errors import DryfitError, InputError
 from dryfit.ops import scripts
 from dryfit.ops.audit.one_call import DTENSOR, HYPER_PARALLEL, audit_dtensor, audit_hyper_parallel
@@ -14,7 +15,7 @@ from dryfit.ops.dtensor import internals
 from dryfit.ops.hyper_parallel import checkout as checkouts
 from dryfit.ops.hyper_parallel.checkout import Checkout
 from dryfit.ops.hyper_parallel.target import Target
-from dryfit.ops.isolation import Crashed, each_isolated, isolated, usable_cores
+from dryfit.ops.isolation import Crashed, each_isolated, isolated
 from dryfit.ops.mindspore import tree as mindspore_tree
 from dryfit.ops.pytorch import names, opinfo, samples
 from dryfit.ops.pytorch.operation import Operation

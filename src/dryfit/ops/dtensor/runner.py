@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from dryfit.errors import first_line
 from dryfit.ops.audit.cases import RANKS, Fault, doubting_draws, mismatch, pieces_mismatch
 from dryfit.ops.dtensor import internals
-from dryfit.ops.isolation import first_line
 from dryfit.ops.placements import REPLICATE, is_partial, reduction, shard, shard_dim
 from dryfit.ops.pytorch.operation import Operation
 from dryfit.ops.results import Behaviour, Placements

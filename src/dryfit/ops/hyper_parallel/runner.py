@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from dryfit.errors import DryfitError
+from dryfit.errors import DryfitError, first_line
 from dryfit.ops.audit.cases import RANKS, Fault, doubting_draws, pieces_mismatch
 from dryfit.ops.hyper_parallel.checkout import Checkout, Entry
 from dryfit.ops.hyper_parallel.target import Target
-from dryfit.ops.isolation import Crashed, each_isolated, first_line
+from dryfit.ops.isolation import Crashed, each_isolated
 from dryfit.ops.placements import REPLICATE, is_partial, reduction, shard, shard_dim
 from dryfit.ops.pytorch.operation import Operation, tensors_in
 from dryfit.ops.results import Behaviour, Placements

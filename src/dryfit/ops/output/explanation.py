@@ -49,9 +49,8 @@ def advice_section(page: Page, advice: Advice) -> None:
     page.heading("Advice for HyperParallel")
     form = "preprocess" if advice.preprocess else f"suffix {advice.suffix}" if advice.suffix else "no suffix"
     expand = "with" if advice.needs_expand_impl else "without"
-    page.line(
-        f"{advice.form.capitalize().replace('Yaml', 'YAML')} on {advice.base_class}, {form}, {expand} get_expand_impl"
-    )
+    what = {"yaml entry": "A YAML entry for", "subclass": "A subclass of"}.get(advice.form, f"A {advice.form} under")
+    page.line(f"{what} {advice.base_class}, {form}, {expand} get_expand_impl")
     page.items(advice.reasons)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from dryfit.errors import first_line
 from dryfit.ops.calls import DTYPES, Call, Constant, TensorSpec, canonical_name, map_leaves
-from dryfit.ops.isolation import first_line
 from dryfit.ops.pytorch import names
 from dryfit.ops.pytorch.operation import Operation, short_dtype
 from dryfit.ops.pytorch.scaling import is_small, resized, sizes_in

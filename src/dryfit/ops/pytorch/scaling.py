@@ -4,9 +4,8 @@ from dataclasses import replace
 from itertools import combinations_with_replacement, count
 from typing import Any
 
-from dryfit.errors import InputError
+from dryfit.errors import InputError, first_line
 from dryfit.ops.calls import TensorSpec
-from dryfit.ops.isolation import first_line
 from dryfit.ops.pytorch.operation import Operation, needs_data, outputs_of
 from dryfit.ops.results import Output
 from dryfit.ops.signatures import is_dim

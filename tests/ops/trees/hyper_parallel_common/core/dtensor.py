@@ -5,6 +5,8 @@ from .placement_types import Partial, Shard
 
 
 class DTensor(torch.Tensor):
+    layout = None  # Hides Tensor.layout, which cannot be set.
+
     @staticmethod
     def from_local(local, mesh, placements):
         tensor = torch.Tensor._make_subclass(DTensor, local)
