@@ -12,7 +12,7 @@ from dryfit.device.state import sim
 from dryfit.trace import Frame
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OWN = tuple(os.path.join(_PACKAGE, part) for part in ("device", "launch", "guard", "integrations"))
+_OWN = tuple(os.path.join(_PACKAGE, part) for part in ("device", "launch", "guard", "integrations", "patching.py"))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOWHERE = "dryfit"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from dryfit.device import streams
 from dryfit.device.callsite import assume
 from dryfit.patching import Patches
 
 _COMPILE = "torch.compile ran eagerly; compiled code fuses kernels and usually keeps fewer activations"
-_GRAPH = "CUDA graphs and memory pools are not modelled: the code ran once, eagerly, and a graph's own pool is missing"
+_GRAPH = "CUDA graphs and memory pools are not modelled: the code ran once, eagerly, and its pool counts as cache"
 
 
 def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
@@ -39,9 +40,22 @@ class _Graph:
         return lambda *args, **kwargs: None
 
 
+@functools.cache
+def _default_capture_stream() -> streams.Stream:
+    return streams.Stream()
+
+
 @contextlib.contextmanager
-def _capture(*args: Any, **kwargs: Any) -> Iterator[None]:
-    yield
+def _capture(cuda_graph: Any, pool: Any = None, stream: Any = None, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """As PyTorch's does, it gives back the warm-up's cache and moves to a side stream."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    with streams.StreamContext(stream or _default_capture_stream()):
+        yield
+
+
+def _use_pool(*args: Any, **kwargs: Any) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
 
 
 def _graphed(callables: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +86,7 @@ def install(patches: Patches, with_device: bool) -> None:
     patches.wrap(torch, "compile", _compile)
     patches.set(torch.backends.mha, "get_fastpath_enabled", _without_fast_path)
     if with_device:
-        stand_ins = {"CUDAGraph": _Graph, "MemPool": _Graph, "graph": _capture, "use_mem_pool": _capture}
+        stand_ins = {"CUDAGraph": _Graph, "MemPool": _Graph, "graph": _capture, "use_mem_pool": _use_pool}
         for name, value in {**stand_ins, "make_graphed_callables": _graphed, "graph_pool_handle": tuple}.items():
             patches.set(torch.cuda, name, value)
         patches.wrap(torch.nn.DataParallel, "__init__", _data_parallel)
