@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from dryfit.ops.audit.results import Audit
+from dryfit.ops.audit.results import Audit, Missing, Wrong
 from dryfit.ops.coverage import Coverage, Gap, Gaps
 from dryfit.ops.hyper_parallel.scaffold import Scaffold
 from dryfit.ops.output.explanation import advice_section, arrow, short
 from dryfit.ops.output.page import Page
+from dryfit.ops.placements import any_partial
 
 Item = TypeVar("Item")
+Finding = TypeVar("Finding", Wrong, Missing)
 _MOST_USES = 3
 _MOST_CALLS_IN_FULL = 5
 
@@ -30,31 +32,52 @@ def audit_page(audit: Audit) -> Page:
         f"in {audit.placements:,} placements of {audit.calls:,} call{'s' * (audit.calls != 1)}"
     )
     page.notes(dict.fromkeys(audit.notes))
-    for call, own in _grouped(audit.wrong, lambda each: each.call).items():
-        page.heading(f"Wrong: {call}")
-        page.notes([f"The rule is at {short(own[0].source)}"] if own[0].source else [])
-        rows = [
-            ((w.inputs and arrow(w.inputs, w.outputs)) or "", ",".join(w.true_outputs or ()), w.problem, w.script_file)
-            for w in own
-        ]
-        page.table(("answer", "should be", "problem", "script"), rows)
-    if audit.missing:
-        page.heading("Missing")
-        by_call = _grouped(audit.missing, lambda each: each.call)
-        if len(by_call) > _MOST_CALLS_IN_FULL:
-            lists = [(call, "; ".join(arrow(m.inputs, m.outputs) for m in own)) for call, own in by_call.items()]
-            page.table(("call", "rules that hold, for which it raises or communicates"), lists)
-            by_call = {}
-        for call, missing in by_call.items():
-            page.line(call)
-            page.table(
-                ("rule", "rewrite", "instead it"), [(arrow(m.inputs, m.outputs), m.rewrite, m.instead) for m in missing]
-            )
+    if len({each.call for each in audit.wrong} | {each.call for each in audit.missing}) > _MOST_CALLS_IN_FULL:
+        _by_operator(page, audit)
+    else:
+        _by_call(page, audit)
     if audit.skipped:
         page.heading(f"Skipped: {len(audit.skipped)}")
         causes = _grouped(audit.skipped, lambda each: each.cause)
         page.items(f"{cause}: {', '.join(each.name for each in own)}" for cause, own in causes.items())
     return page
+
+
+def _answer(wrong: Wrong) -> str:
+    return arrow(wrong.inputs, wrong.outputs) if wrong.inputs else ""
+
+
+def _by_call(page: Page, audit: Audit) -> None:
+    for call, own in _grouped(audit.wrong, lambda each: each.call).items():
+        page.heading(f"Wrong: {call}")
+        page.notes([f"The rule is at {short(own[0].source)}"] if own[0].source else [])
+        rows = [(_answer(w), ",".join(w.true_outputs or ()), w.problem, w.script_file) for w in own]
+        page.table(("answer", "should be", "problem", "script"), rows)
+    if audit.missing:
+        page.heading("Missing")
+    for call, missing in _grouped(audit.missing, lambda each: each.call).items():
+        page.line(call)
+        rules = [(arrow(m.inputs, m.outputs), m.rewrite, m.instead) for m in missing]
+        page.table(("rule", "rewrite", "instead it"), rules)
+
+
+def _by_operator(page: Page, audit: Audit) -> None:
+    """One row for each operator, with the case that users are likeliest to meet: one without Partial inputs."""
+
+    def plain_first(items: list[Finding]) -> list[tuple[Finding, int]]:
+        groups = _grouped(items, lambda each: each.call.partition("(")[0]).values()
+        examples = [(min(own, key=lambda each: any_partial(each.inputs)), len(own)) for own in groups]
+        return sorted(examples, key=lambda pair: (any_partial(pair[0].inputs), pair[0].call))
+
+    if wrong := plain_first(audit.wrong):
+        page.heading(f"Wrong: {len(wrong)} operators")
+        rows = [(count, each.call, _answer(each) or each.problem, each.script_file) for each, count in wrong]
+        page.table(("wrong", "such as", "answer", "script"), rows)
+    if missing := plain_first(audit.missing):
+        page.heading(f"Missing: {len(missing)} operators raise or communicate where a rule holds")
+        rules = [(count, each.call, arrow(each.inputs, each.outputs)) for each, count in missing]
+        page.table(("missing", "such as", "rule"), rules)
+    page.notes(["For every case, audit a call by itself or add --json."])
 
 
 def scaffold_page(result: Scaffold, out: Path, checkout: Path) -> Page:
