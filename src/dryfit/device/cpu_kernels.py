@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from dryfit.device.grouped_product import grouped_product
 from dryfit.device.scratch import Named, Rules, Scratch, blas_copies, copies
 
 _FLOAT = 4
 # Shape functions that replace a meta kernel. Each takes the operator's arguments by name.
-SHAPES: dict[str, Callable[..., Any]] = {}
+SHAPES: dict[str, Callable[..., Any]] = {"_grouped_mm": grouped_product}
 rule = Rules()
 
 

@@ -1,9 +1,11 @@
-"""Shape functions for the CUDA kernels that have no meta kernel."""
+"""Shape functions for the CUDA kernels that have no meta kernel, or a stricter one."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from dryfit.device.grouped_product import grouped_product
 
 
 def _rms_norm(input: torch.Tensor, normalized_shape: list[int], **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,6 +54,7 @@ SHAPES: dict[str, Callable[..., Any]] = {
     "batch_norm_elemt": lambda input, **_: torch.empty_like(input),
     "batch_norm_backward_reduce": _batch_norm_backward_sums,
     "batch_norm_backward_elemt": lambda input, **_: torch.empty_like(input),
+    "_grouped_mm": grouped_product,
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
     "_cummax_helper": lambda **_: None,
