@@ -61,6 +61,7 @@ class Loop:
                 and parameter.requires_grad
                 and parameter.is_leaf
                 and parameter not in self.watched
+                and not torch.nn.parameter.is_lazy(parameter)
             ):
                 self.watched[parameter] = True
                 parameter.register_post_accumulate_grad_hook(roles.mark_gradient)

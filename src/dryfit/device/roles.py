@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dryfit.device.state import sim
 from dryfit.device.storage import Block, block_of
 
+_functorch = torch._C._functorch
 _modules: dict[int, weakref.ref[torch.nn.Module]] = {}
 names = WeakIdKeyDictionary()
 optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -22,6 +24,10 @@ def plain_tensors(item: Any) -> Iterator[torch.Tensor]:
         if hasattr(item, "__tensor_flatten__"):
             for name in item.__tensor_flatten__()[0]:
                 yield from plain_tensors(getattr(item, name))
+        elif _functorch.is_functorch_wrapped_tensor(item):
+            yield from plain_tensors(_functorch.get_unwrapped(item))
+        elif is_lazy(item):
+            return
         elif item.layout is torch.strided and not torch._C._dispatch_keys(item).has(torch._C.DispatchKey.Python):
             yield item
     elif isinstance(item, dict | list | tuple):

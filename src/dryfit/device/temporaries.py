@@ -23,6 +23,7 @@ _UNMODELLED = {
     "_cdist": "cdist's temporaries are not modelled",
     "_embedding_bag": "embedding_bag's sorting buffers are not modelled",
     "_scaled_mm": "the workspace of scaled matrix products is not modelled",
+    "_attention_backward": "the float32 accumulators of variable-length attention are not modelled",
 }
 rule = Rules()
 

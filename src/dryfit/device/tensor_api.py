@@ -7,7 +7,8 @@ import torch
 import torch.utils._device
 
 from dryfit.device import streams, values
-from dryfit.device.content import BLANK, computing, is_real
+from dryfit.device.callsite import assume
+from dryfit.device.content import BLANK, GUESSED, computing, is_real, value_of
 from dryfit.device.indices import check_index
 from dryfit.device.kernels import blank
 from dryfit.device.state import native, sim
@@ -16,6 +17,7 @@ from dryfit.patching import Patches
 
 _TensorBase, _StorageBase = torch._C.TensorBase, torch._C.StorageBase
 _Device = torch.device
+_WRAPPERS_DEVICE = 7  # Its position among the arguments of _make_wrapper_subclass.
 _true_device = _TensorBase.device.__get__
 
 
@@ -89,12 +91,23 @@ def _to_device(self: torch.Tensor, device: Any = None, non_blocking: bool = Fals
     return self.to(sim.kind if device is None else device, non_blocking=non_blocking, **kwargs)
 
 
+def _legacy_device_dtype(tensor_type: Any) -> torch.dtype | None:
+    """The dtype of ``torch.cuda.HalfTensor`` and its kin, given as a class or by name."""
+    name = tensor_type if isinstance(tensor_type, str) else getattr(tensor_type, "legacy_name", "")
+    return getattr(torch, name.rpartition(".")[2]).dtype if name.startswith(f"torch.{sim.kind}.") else None
+
+
+def _set_default_tensor_type(original: Any, tensor_type: Any) -> None:
+    dtype = _legacy_device_dtype(tensor_type)
+    torch.set_default_device(None if dtype is None else sim.kind)
+    return original(tensor_type) if dtype is None else torch.set_default_dtype(dtype)
+
+
 def _type(self: torch.Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
     if dtype is None:
         return _TensorBase.type(self).replace(f".{backend().type}.", f".{sim.kind}.")
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "legacy_name", "")
-    if name.startswith(f"torch.{sim.kind}."):
-        return self.to(sim.kind, getattr(torch, name.rpartition(".")[2]).dtype)
+    if on_device := _legacy_device_dtype(dtype):
+        return self.to(sim.kind, on_device)
     return _TensorBase.type(self, dtype, non_blocking, **kwargs)
 
 
@@ -153,6 +166,15 @@ def _numpy(self: torch.Tensor, *, force: bool = False) -> Any:
         return _TensorBase.numpy(real if real.nbytes > 64 << 20 and 0 in real.stride() else real.clone())
 
 
+def _is_all_true(original: Any, mask: torch.Tensor) -> torch.Tensor:
+    """``torch.distributions`` validates its arguments with this, and a guess must not fail that."""
+    result = original(mask)
+    if type(result) is torch.Tensor and is_dataless(result) and value_of(result).flags & GUESSED:
+        assume("a check of unknown values was taken to pass")
+        return result.fill_(True)
+    return result
+
+
 def _grouped(original: Any, *args: Any, **kwargs: Any) -> Any:
     return {(shown(device), dtype): group for (device, dtype), group in original(*args, **kwargs).items()}
 
@@ -166,6 +188,7 @@ def _new_tensor_object(cls: type, *args: Any, **kwargs: Any) -> torch.Tensor:
 def _wrapper_subclass(*args: Any, **kwargs: Any) -> torch.Tensor:
     if "device" in kwargs:
         kwargs["device"] = underneath(kwargs["device"])
+    args = tuple(underneath(item) if index == _WRAPPERS_DEVICE else item for index, item in enumerate(args))
     return _TensorBase._make_wrapper_subclass(*args, **kwargs)
 
 
@@ -230,6 +253,7 @@ def install_readers(patches: Patches) -> None:
         torch.utils._device._device_constructors().add(getattr(torch, name))
         if builtin := torch.jit._builtins._find_builtin(original):
             torch.jit._builtins._register_builtin(getattr(torch, name), builtin)
+    patches.wrap(torch, "_is_all_true", _is_all_true)
     patches.wrap(torch.Tensor, "new_tensor", _from_data)
     patches.set(torch.Tensor, "__new__", staticmethod(_new_tensor_object))
     patches.set(torch.Tensor, "tolist", _tolist)
@@ -256,6 +280,9 @@ def install_surface(patches: Patches) -> None:
         "_make_wrapper_subclass": staticmethod(_wrapper_subclass),
     }.items():
         patches.set(torch.Tensor, name, member)
+    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    lazy = torch.nn.parameter.UninitializedTensorMixin
+    patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, _to])
     if sim.kind == "cuda":
         patches.set(torch, "device", _DeviceType("device", (), {"__module__": "torch"}))
     patches.set(torch.UntypedStorage, "device", property(lambda self: shown(_StorageBase.device.__get__(self))))

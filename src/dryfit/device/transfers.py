@@ -16,6 +16,8 @@ def copy_(op: Operator, args: Arguments, kwargs: Keywords) -> torch.Tensor:
         return target.fill_(source)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if torch.nn.parameter.is_lazy(source):  # It is empty, and refuses to tell its shape.
+        return target
     if target.is_cpu == source.is_cpu:
         return kernels.simulate(op, (target, source), {})
     shape = target.shape
