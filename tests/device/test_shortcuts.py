@@ -1,11 +1,22 @@
-"""The shortcuts give what the PyTorch code that they replace gives."""
+"""The shortcuts give what the code that they replace gives."""
 
 import itertools
+from pathlib import Path
 
 import torch
 from simulated import dry_run
 
-from dryfit.device.shortcuts import Chunks
+from dryfit.device.shortcuts import Chunks, exported_names
+
+
+def test_exported_names_equal_those_that_transformers_finds():
+    from transformers.utils import import_utils
+
+    files = sorted((Path(import_utils.__file__).parents[1] / "models").glob("*/*.py"))[::10]
+    sources = [file.read_text("utf-8") for file in files] + ["", '__all__ = ["a"]', '__all__ = ["a"]\n__all__ = ["b"]']
+    found = [exported_names(import_utils.fetch__all__, source) for source in sources]
+    assert found == [import_utils.fetch__all__(source) for source in sources]
+    assert sum(map(bool, found)) > 100
 
 
 def test_chunks_equal_fsdps_own():

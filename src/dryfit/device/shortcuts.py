@@ -1,4 +1,4 @@
-"""Quicker ways to the same answers, where PyTorch's own work grows with the model or with the world.
+"""Quicker ways to the same answers, where a library's own work is large or grows with the model or the world.
 
 tests/device/test_shortcuts.py holds each against the code that it replaces.
 """
@@ -61,7 +61,15 @@ class Chunks:
         return self.tensor.narrow(self.dim, index * size, min(size, length - index * size))
 
 
+def exported_names(original: Callable[[str], list[str]], source: str) -> list[str]:
+    """transformers, on import, goes through every line of every model's file to find its last ``__all__``."""
+    return original(source[source.rfind("\n__all__") + 1 :])
+
+
 def install(patches: Patches) -> None:
+    patches.when_imported(
+        "transformers.utils.import_utils", lambda module: patches.wrap(module, "fetch__all__", exported_names)
+    )
     patches.when_imported(
         "torch.distributed.tensor._sharding_prop",
         lambda module: patches.wrap(module.ShardingPropagator, "propagate_op_sharding_non_cached", propagate_distinct),
