@@ -1,5 +1,6 @@
 """Calls made from OpInfo, the database of sample inputs that PyTorch tests itself with. It is private to PyTorch."""
 
+import random
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from dryfit.errors import first_line
@@ -18,6 +20,7 @@ from dryfit.ops.pytorch.tracing import FunctionCalls
 from dryfit.ops.truth.data import NotRunnable, first_draw
 
 HOW_TO_INSTALL = "PyTorch's OpInfo samples need expecttest: pip install 'dryfit[opinfo]'"
+_OPINFO_SEED = 1234
 _MOST_LOOKED_AT = 150
 _EVEN_SIZES = {5: 6, 7: 12, 9: 18, 10: 12, 3: 4}
 
@@ -45,7 +48,11 @@ class Entry:
         dtype = next((t for t in (torch.float32, torch.int64, torch.complex64, torch.bool) if t in supported), None)
         if dtype is None:
             raise Unusable("it has no CPU kernel")
-        return islice(self.info.sample_inputs("cpu", dtype), _MOST_LOOKED_AT)
+        # OpInfo.sample_inputs gives the same, after a slow search of the stack for a test case.
+        _seed()
+        for raw in islice(self.info.sample_inputs_func(self.info, "cpu", dtype, False), _MOST_LOOKED_AT):
+            yield raw
+            _seed()
 
     def operations(self, count: int, even: bool = False) -> list[Operation]:
         """The samples with most dims to shard, differing in form where they can. ``even`` makes odd sizes even."""
@@ -106,6 +113,11 @@ def entries() -> list[Entry] | None:
     except ImportError:
         return None
     return [Entry(info.full_name, info) for info in op_db]
+
+
+def _seed() -> None:
+    for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+        seed(_OPINFO_SEED)
 
 
 def _spec(leaf: Any) -> Any:

@@ -114,7 +114,7 @@ class Draw:
 
     def __init__(self, operation: Operation, flavour: Flavour, precise: bool, bound: int | None, seed: int = 0) -> None:
         self.flavour, self.precise, self.bound = flavour, precise, bound
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed formats a traceback for each absent device.
         self.tensors = make_tensors(operation, flavour, precise, bound)
         copies = [tensor.clone() for tensor in self.tensors]
         state = torch.get_rng_state()
