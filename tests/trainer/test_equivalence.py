@@ -21,6 +21,9 @@ DATA_PARALLEL = [
     "llama world=2 layers=3 fsdp_config.forward_prefetch_depth=2 fsdp_config.backward_prefetch_depth=2",
 ]
 TENSOR_PARALLEL = [
+    "lone_rows world=2 tp=2",
+    "lone_rows world=2 tp=2 sp=true",
+    "hybrid world=2 tp=2 sp=true",
     "llama world=2 tp=2",
     "biased world=4 tp=2 lp=true",
     "biased world=4 tp=2 sp=true shard=1",

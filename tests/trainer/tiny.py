@@ -25,6 +25,11 @@ CONFIGS = {
     "gemma": _SMALL | {"model_type": "gemma2", "tie_word_embeddings": True}
     | {"sliding_window": 5, "final_logit_softcapping": 1.0},
     "phi3": _SMALL | {"model_type": "phi3"},
+    "lone_rows": _SMALL | {"model_type": "llama"}
+    | {"base_model_tp_plan": {"layers.*.mlp.up_proj": "rowwise_split_input"}},
+    # Its linear attention is outside the plan, and has "Gate" in its name.
+    "hybrid": _SMALL | {"model_type": "olmo_hybrid", "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
     "qwen_moe": _SMALL | _MOE | {"model_type": "qwen3_moe", "num_experts": 4},
     "deepseek": _SMALL | _MOE | {
         "model_type": "deepseek_v3",

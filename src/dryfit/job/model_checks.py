@@ -32,7 +32,7 @@ def check_model(job: Job) -> None:
     names = {*source.defaults, *config}
     is_dense = source.words and not any(re.search("expert|moe|_config$", name) for name in names)
     if is_dense and job.accelerator.ep_size > 1:
-        raise KeyProblem("accelerator.ep_size", f"a {model_type} model has no experts to spread. Use 1.")
+        raise KeyProblem("accelerator.ep_size", f"this {model_type} model has no experts to spread. Use 1.")
 
 
 def _check_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:

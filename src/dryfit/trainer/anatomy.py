@@ -29,13 +29,13 @@ def _hidden_key(kwargs: dict[str, Any]) -> str:
 
 
 def change_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    """Pass a module's hidden states through ``change``, whether they come by position or by name."""
+    """Pass a module's hidden states through ``change``, by position or by name, ahead of earlier changes."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         hidden = change(hidden_of(args, kwargs))
         return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, _hidden_key(kwargs): hidden})
 
-    module.register_forward_pre_hook(hook, with_kwargs=True)
+    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
 
 
 def change_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

@@ -40,9 +40,16 @@ def find_boundary(anatomy: Anatomy) -> Boundary | None:
                 anatomy.config._attn_implementation = "eager"
             attempt = _attempt(anatomy, returns, stack)
         if attempt is not None and attempt.is_chain:
-            return attempt
+            return replace(attempt, is_chain=not _has_second_stack(anatomy))
         found = found or attempt
     return found
+
+
+def _has_second_stack(anatomy: Anatomy) -> bool:
+    """A recurrent model goes to and fro between stacks of the same layers."""
+    kinds = set(map(type, anatomy.all_layers))
+    decoder = anatomy.model.get_decoder().modules() if anatomy.is_transformers else ()
+    return any(type(module) in kinds and module not in anatomy.in_layers for module in decoder)
 
 
 def _attempt(anatomy: Anatomy, returns: int, stack: ExitStack) -> Boundary | None:

@@ -15,13 +15,15 @@ from dryfit.trainer.world import Axis
 KEY = "accelerator.sequence_parallel"
 # Modules that treat each token alone. Any other is given the whole sequence, which is never wrong.
 _TOKENWISE = re.compile(r"Norm|Dropout|Activation|MLP|Linear|Identity|LU$|Router|Gate|HyperConnection")
+_MIXES_TOKENS = re.compile(r"Attention|Attn|DeltaNet|Mixer|Conv")  # As in KimiLinearAttention and GatedDeltaNet.
 
 
 def split_sequence(anatomy: Anatomy, boundary: Boundary | None, plan: dict[str, str], tp: Axis) -> None:
     if boundary is None or not boundary.is_chain:
         raise KeyProblem(KEY, f"{anatomy.name}'s layers take more than the hidden states of the one before. Use false.")
     for block in blocks(anatomy, plan):
-        if block.is_planned or not _TOKENWISE.search(type(block.module).__name__):
+        name = type(block.module).__name__
+        if block.is_planned or _MIXES_TOKENS.search(name) or not _TOKENWISE.search(name):
             if block.takes_whole:
                 change_input(block.module, lambda x: collectives.all_gather(x, tp, token_dim(x), for_split_work=True))
             if block.gives_whole:

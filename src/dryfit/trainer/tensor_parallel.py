@@ -95,10 +95,12 @@ def blocks(anatomy: Anatomy, plan: dict[str, str]) -> Iterator[Block]:
     pending = [child for layer in anatomy.layers.values() for child in layer.children()]
     while pending:
         module = pending.pop()
-        if isinstance(module, nn.ModuleList) or any(map(is_experts, module.modules())):
+        own, inside = styles.get(module), {styles[inner] for inner in module.modules() if inner in styles}
+        # Such a layer takes and gives whole tensors, so what surrounds it is not split.
+        has_lone_rows = own is None and inside == {"rowwise_split_input"}
+        if isinstance(module, nn.ModuleList) or has_lone_rows or any(map(is_experts, module.modules())):
             pending += () if is_experts(module) else module.children()
             continue
-        own, inside = styles.get(module), {styles[inner] for inner in module.modules() if inner in styles}
         gives_whole = inside.isdisjoint(ROW_STYLES) and COLUMN_STYLES.get(own or "", True)
         yield Block(module, not inside.isdisjoint({*COLUMN_STYLES, *ROW_STYLES}), own != "rowwise", gives_whole)
 
@@ -145,6 +147,7 @@ def split_embedding(anatomy: Anatomy, tp: Axis) -> None:
         raise KeyProblem(KEY, f"the embedding is a {type(embedding).__name__}, which cannot be split by vocabulary.")
     first, count = tp.span(embedding.num_embeddings)
     anatomy.cut(embedding, "weight", tp, 0)
+    mark_partial(anatomy, embedding)  # A norm inside it sees only this rank's rows.
     if embedding.padding_idx is not None:
         own = first <= embedding.padding_idx < first + count
         embedding.padding_idx = embedding.padding_idx - first if own else None
