@@ -115,3 +115,16 @@ def test_distributed_checkpoints_are_saved_and_resumed(dry_run):
 
     dry_run(script, virtual_world_size=4, ranks=[0])
     assert not list(Path().iterdir())
+
+
+def test_small_host_integers_without_data_are_saved_with_their_values(dry_run):
+    def script():
+        import torch
+
+        crowd = [torch.zeros(2**18) for _ in range(400)]  # Past the share of the host that may be real.
+        torch.save(torch.arange(1000), "counts.pt")
+        assert crowd and torch.load("counts.pt").sum().item() == 499_500
+        torch.save(torch.get_rng_state().clone(), "generator.pt")
+        torch.set_rng_state(torch.load("generator.pt"))
+
+    dry_run(script)

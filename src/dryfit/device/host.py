@@ -18,6 +18,7 @@ _REAL_FLOAT_BYTES = 1 << 20
 # Once the host holds this much, only tiny tensors are real: a model may be made of many small ones.
 _REAL_BUDGET_BYTES = 384 << 20
 _TINY_BYTES = 256
+_GENERATOR_STATE_BYTES = 8 << 10  # C++ reads a copy of the generator's state, so that must always be real.
 _NEVER_GROW = {"_local_scalar_dense", "equal", "fill_", "zero_", "copy_"}
 
 
@@ -60,7 +61,7 @@ def _stays_small(op: Operator, args: Arguments, kwargs: Keywords, given: list[to
 
 
 def _may_be_real(layout: Layout) -> bool:
-    if layout.nbytes <= _TINY_BYTES:
+    if layout.nbytes <= (_GENERATOR_STATE_BYTES if layout.dtype == torch.uint8 else _TINY_BYTES):
         return True
     settle()
     # On the cpu target the host is the device, and the model must not really run.

@@ -27,6 +27,8 @@ class _SavedStorage:
     def __reduce__(self) -> Any:
         whole = self.whole
         values = whole.cpu() if is_worth_saving(whole) else None
+        if values is not None and is_dataless(values):  # Pickling it would lead back here.
+            values = torch.from_numpy(values.numpy().copy())
         return restore_storage, (whole.numel(), whole.dtype, str(whole.device), values)
 
 
