@@ -34,6 +34,13 @@ def test_it_gives_and_refuses_what_the_real_kernel_does(dtype, left, right, offs
     assert outcome(lambda: grouped_product(left, right, offs, None)) == real
 
 
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.int64, None), (torch.int32, torch.ones(2, 8))])
+def test_wide_offsets_and_a_bias_are_refused_as_by_the_real_kernel(dtype, bias):
+    left, right, offs = torch.ones(16, 8), torch.ones(2, 8, 8), torch.tensor([8, 16], dtype=dtype)
+    assert outcome(lambda: torch._grouped_mm(left, right, offs, bias)) == "refused"
+    assert outcome(lambda: grouped_product(left, right, offs, None, bias=bias)) == "refused"
+
+
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_large_float32_experts_train(device):
     def script():

@@ -55,5 +55,8 @@ def test_the_default_tensor_type_can_be_the_devices():
         assert nn.Linear(2, 2).weight.type() == "torch.cuda.HalfTensor"
         torch.set_default_tensor_type(torch.FloatTensor)
         assert torch.ones(1).type() == "torch.FloatTensor"
+        torch.set_default_device("cuda")
+        torch.set_default_tensor_type(torch.DoubleTensor)
+        assert torch.ones(1).type() == "torch.cuda.DoubleTensor"
 
     assert dry_run(script).fits

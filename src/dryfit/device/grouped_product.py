@@ -9,11 +9,18 @@ _ROW_ALIGNMENT = 16
 
 
 def grouped_product(
-    self: torch.Tensor, mat2: torch.Tensor, offs: torch.Tensor | None, out_dtype: torch.dtype | None, **_: Any
+    self: torch.Tensor,
+    mat2: torch.Tensor,
+    offs: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    bias: torch.Tensor | None = None,
+    **_: Any,
 ) -> torch.Tensor:
     left, right = self, mat2
     if left.dtype not in _DTYPES or {right.dtype, out_dtype or left.dtype} != {left.dtype}:
         raise RuntimeError(f"_grouped_mm expected one dtype out of {_DTYPES}, but got {left.dtype} and {right.dtype}")
+    if bias is not None or (offs is not None and (offs.dim(), offs.dtype) != (1, torch.int32)):
+        raise RuntimeError("_grouped_mm takes no bias, and its offsets must be a 1-D int32 tensor")
     dims = left.dim(), right.dim()
     if not {*dims} <= {2, 3} or (offs is None) != (dims == (3, 3)):
         raise RuntimeError("_grouped_mm expected two 3-D tensors, or offsets and at least one 2-D tensor")

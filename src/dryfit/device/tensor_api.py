@@ -19,6 +19,7 @@ _TensorBase, _StorageBase = torch._C.TensorBase, torch._C.StorageBase
 _Device = torch.device
 _WRAPPERS_DEVICE = 7  # Its position among the arguments of _make_wrapper_subclass.
 _true_device = _TensorBase.device.__get__
+_default_type_is_on_device = False
 
 
 @cache
@@ -98,8 +99,12 @@ def _legacy_device_dtype(tensor_type: Any) -> torch.dtype | None:
 
 
 def _set_default_tensor_type(original: Any, tensor_type: Any) -> None:
+    global _default_type_is_on_device
     dtype = _legacy_device_dtype(tensor_type)
-    torch.set_default_device(None if dtype is None else sim.kind)
+    # A host type undoes a device type, but leaves the script's own set_default_device alone.
+    if dtype is not None or _default_type_is_on_device:
+        torch.set_default_device(None if dtype is None else sim.kind)
+    _default_type_is_on_device = dtype is not None
     return original(tensor_type) if dtype is None else torch.set_default_dtype(dtype)
 
 
