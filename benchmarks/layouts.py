@@ -2,7 +2,7 @@
 
     python benchmarks/layouts.py [ARCHITECTURE...] [--layouts pp,cp]
 
-A layout gives the same loss and gradients, is refused with a message, or fails. Anything else is "wrong".
+A layout gives the same loss and gradients, is refused with a message, or fails. "wrong" must never appear.
 """
 
 import argparse

@@ -92,10 +92,9 @@ class Anatomy:
 
     def _find_layers(self) -> str:
         lists = {path: found for path, found in self.model.named_modules() if path and _is_stack(found)}
-        # An image or audio encoder beside the language model has layers too, but never runs.
-        decoder = set(self.model.get_decoder().modules()) if self.is_transformers else set()
         sizes = {path: sum(weight.numel() for weight in found.parameters()) for path, found in lists.items()}
-        return max(lists, key=lambda path: (lists[path] in decoder, sizes[path]), default="")
+        # An image or audio encoder beside the language model has layers too, but never runs.
+        return max(lists, key=lambda path: (lists[path] in self.in_decoder, sizes[path]), default="")
 
     def _find(self, getter: str, kind: type, position: int) -> nn.Module:
         if hasattr(self.model, getter):
@@ -105,6 +104,10 @@ class Anatomy:
                 pass
         found = [module for module in self.model.modules() if isinstance(module, kind) and module not in self.in_layers]
         return found[position] if found else None
+
+    @cached_property
+    def in_decoder(self) -> set[nn.Module]:
+        return set(self.model.get_decoder().modules()) if self.is_transformers else set()
 
     @cached_property
     def in_layers(self) -> set[nn.Module]:

@@ -48,8 +48,7 @@ def find_boundary(anatomy: Anatomy) -> Boundary | None:
 def _has_second_stack(anatomy: Anatomy) -> bool:
     """A recurrent model goes to and fro between stacks of the same layers."""
     kinds = set(map(type, anatomy.all_layers))
-    decoder = anatomy.model.get_decoder().modules() if anatomy.is_transformers else ()
-    return any(type(module) in kinds and module not in anatomy.in_layers for module in decoder)
+    return any(type(module) in kinds for module in anatomy.in_decoder - anatomy.in_layers)
 
 
 def _attempt(anatomy: Anatomy, returns: int, stack: ExitStack) -> Boundary | None:
