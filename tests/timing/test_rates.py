@@ -23,18 +23,46 @@ def rms_norm(empty):
     empty(32768) * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).bfloat16()
 
 
+def rotary_embedding(empty):
+    cos, sin = empty(1, 1, 16384, 256), empty(1, 1, 16384, 256)
+    for heads in (32, 8):
+        waves = empty(1, 16384, heads, 256).transpose(1, 2)
+        waves * cos + torch.cat([-waves[..., 128:], waves[..., :128]], -1) * sin
+
+
 def gated_mlp(empty):
     hidden, up, down = empty(4, 8192, 4096), empty(11008, 4096), empty(4096, 11008)
     F.linear(F.silu(F.linear(hidden, up)) * F.linear(hidden, up), down)
 
 
 # Forward passes of plain PyTorch in linkedin/Liger-Kernel ead96b61, benchmark/data/all_benchmark_data.csv.
-@pytest.mark.parametrize(("forward", "milliseconds"), [(cross_entropy, 20.726), (rms_norm, 1.919), (gated_mlp, 36.291)])
+@pytest.mark.parametrize(
+    ("forward", "milliseconds"),
+    [(cross_entropy, 20.726), (rms_norm, 1.919), (rotary_embedding, 3.817), (gated_mlp, 36.291)],
+)
 def test_layers_on_an_a100(forward, milliseconds):
     def script():
         forward(lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype, device="cuda"))
 
     assert dry_run(script, gpu="a100-80gb").time.compute_seconds * 1e3 == pytest.approx(milliseconds, rel=0.1)
+
+
+# OWLv2's profile in AMD-AGI/TraceLens, tests/traces/h100. The constants come from other models' profiles.
+@pytest.mark.parametrize(
+    ("call", "microseconds"),
+    [
+        (lambda empty: empty(16, 5185, 5185).softmax(-1), 2171),
+        (lambda empty: empty(16, 5185, 64) @ empty(16, 5185, 64).mT, 1083),
+        (lambda empty: torch.cat([empty(1, 1, 1024), empty(1, 1024, 5184).mT], 1), 43.7),
+        (lambda empty: F.conv2d(empty(1, 3, 1008, 1008), empty(1024, 3, 14, 14), stride=14), 270.4),
+    ],
+    ids=["softmax of odd rows", "short product of odd rows", "cat of a transposed part", "patch embedding"],
+)
+def test_kernels_that_are_far_from_the_peak_on_an_h100(call, microseconds):
+    def script():
+        call(lambda *shape: torch.empty(shape, dtype=torch.bfloat16, device="cuda"))
+
+    assert dry_run(script, gpu="h100-80gb").time.compute_seconds * 1e6 == pytest.approx(microseconds, rel=0.2)
 
 
 # Forward plus backward TFLOP/s on an H100, from the chart in Dao-AILab/flash-attention's README. Its rates are

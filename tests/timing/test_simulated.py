@@ -8,6 +8,8 @@ from simulated import MIB, dry_run
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from dryfit.job.devices import CATALOGUE
+
 
 @pytest.mark.parametrize(("size", "blocks"), [(64, 2), (8192, 20)])
 def test_a_block_given_to_record_stream_is_free_once_that_stream_has_caught_up(size, blocks):
@@ -76,6 +78,28 @@ def test_tf32_odd_rows_and_the_causal_mask_change_the_time():
     assert 6 < seconds(product(8191)) / seconds(product(8192)) < 8
     assert seconds(product(8192)) < seconds(product(8184)) < seconds(product(8190)) < seconds(product(8191))
     assert 1.8 < seconds(attention(False)) / seconds(attention(True)) < 2
+
+
+def test_the_passes_that_aten_makes_inside_an_operator_take_time():
+    def passes(work):
+        """Over one tensor of 1 GiB, on a card whose memory is the only limit."""
+
+        def script():
+            work(torch.empty(512, 64, 128, 128, dtype=torch.float16, device="cuda"))
+
+        return dry_run(script, gpu="l4").time.compute_seconds * CATALOGUE["l4"].rates.memory_gbps * 1e9 / 2**30
+
+    def mix(images, bias=False):
+        return nn.Conv2d(64, 64, 1, bias=bias, device="cuda", dtype=torch.float16)(images)
+
+    def normalize(images, training):
+        return F.batch_norm(images, *torch.ones(2, 64, device="cuda"), training=training)
+
+    assert passes(lambda images: images.softmax(-1)) == pytest.approx(2, abs=0.05)
+    assert passes(lambda images: images.transpose(1, 2).softmax(-1)) == pytest.approx(4, abs=0.05)  # made contiguous
+    assert passes(lambda images: mix(images, bias=True)) - passes(mix) == pytest.approx(2, abs=0.05)
+    assert passes(lambda images: normalize(images, False)) == pytest.approx(2, abs=0.05)
+    assert passes(lambda images: normalize(images, True)) == pytest.approx(3, abs=0.05)  # the statistics first
 
 
 def test_small_dtensor_operators_keep_the_device_waiting_for_the_host():

@@ -15,7 +15,7 @@ from dryfit.device.compat.tensors import plain_tensors
 from dryfit.device.core.callsite import assume, current_site
 from dryfit.device.core.state import sim
 from dryfit.device.kernels.launch import launch
-from dryfit.device.kernels.work import touched_bytes
+from dryfit.device.kernels.traffic import touched_bytes
 from dryfit.device.labels import phases, roles
 from dryfit.errors import SimulationError
 from dryfit.patching import Patches

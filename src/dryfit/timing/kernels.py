@@ -1,10 +1,10 @@
 """How long one kernel takes on a device, from its work. docs/step-time.md gives the source of each constant."""
 
 import math
-import re
 from functools import cache
 
 from dryfit.job.devices import DeviceSpec
+from dryfit.timing.streaming import streaming_seconds
 from dryfit.trace.schedule import Kernel
 
 MICROSECOND = 1e-6
@@ -16,7 +16,8 @@ _REFERENCE_KEYS, _REFERENCE_BLOCKS = 4096, 2048  # causal attention with 32 head
 _TILES = ((128, 128, 1.0), (128, 64, 0.9), (64, 128, 0.9), (64, 64, 0.4))
 # What a block spends outside its main loop, as steps along K: on any tile, and more when K is split among blocks.
 _TILE_SETUP, _SPLIT_SETUP = 160, 650
-_FLOAT32_SETUP = 0.2  # against those, since a step along K takes far longer without tensor cores
+# Those take a fixed time, so a slower kernel loses fewer steps: in proportion below this rate, down to a fifth.
+_SETUP_FLOPS_PER_MULTIPROCESSOR, _LEAST_SETUP = 2.3e12, 0.2
 _SPLITS = (1, 2, 4, 8, 16)
 # Where rows start only at multiples of 4 or 8 bytes, against the rate with odd rows; of 16, against the full rate.
 _NARROW_LOADS, _SPLIT_SECTORS = 1.9, 0.9
@@ -28,16 +29,6 @@ _DROPOUT_FEATURES = 16  # drawing a random number for a score costs as much as t
 # Kernels without rates of their own run like these.
 _ATTENTION_LIKE = {"flash3": "cudnn", "flash4": "cudnn"}
 
-_LIST_BANDWIDTH = 0.85  # a kernel over a list of tensors, against one over a single tensor
-# Norms and Inductor's reductions, likewise. They finish each row before they can write it.
-_REDUCTION_BANDWIDTH = 0.73
-_REDUCTIONS = re.compile(r"^triton_(red|per)_|^aten\.(native_layer|_fused_rms)_norm")
-# On 16-bit numbers these are bound by arithmetic. What each moves while a strided kernel does one element.
-_BYTES_PER_ELEMENT_TIME = {
-    "aten.native_dropout.default": 7.5,
-    "aten.gelu.default": 7.5,
-    "aten.native_layer_norm.default": 5.2,
-}
 HOST_MEMORY_GBPS = 25  # one rank's share of its host's memory bandwidth; not measured
 # The host's time for one launch, against that of an eager operator.
 _HOST_SHARES = {"eager": 1.0, "compiled": 0.5, "graph": 0.0}
@@ -58,20 +49,12 @@ def device_seconds(kernel: Kernel, device: DeviceSpec) -> float:
     assert rates and rates.memory_gbps and rates.host_gbps and rates.strided_gelements
     if kernel.kind in ("to_host", "to_device"):
         seconds = kernel.nbytes / (rates.host_gbps * 1e9)
-    else:
-        seconds = kernel.nbytes / (rates.memory_gbps * 1e9)
-    if kernel.flops:
+    elif kernel.flops:
         arithmetic = _attention_seconds if kernel.kind == "attention" else _product_seconds
         # Loads hide behind arithmetic only in part where the two take about as long.
-        seconds = math.hypot(seconds, arithmetic(kernel, device))
-    elif kernel.variant == "strided":
-        seconds = max(seconds, kernel.dims[0] / (rates.strided_gelements * 1e9))
-    elif kernel.variant == "list":
-        seconds /= _LIST_BANDWIDTH
-    elif _REDUCTIONS.match(kernel.name):
-        seconds /= _REDUCTION_BANDWIDTH
-    if kernel.name in _BYTES_PER_ELEMENT_TIME and kernel.dtype in ("bfloat16", "float16"):
-        seconds = max(seconds, kernel.nbytes / _BYTES_PER_ELEMENT_TIME[kernel.name] / (rates.strided_gelements * 1e9))
+        seconds = math.hypot(kernel.nbytes / (rates.memory_gbps * 1e9), arithmetic(kernel, device))
+    else:
+        seconds = streaming_seconds(kernel, rates.memory_gbps, rates.strided_gelements)
     return (rates.kernel_us or 0) * MICROSECOND + seconds
 
 
@@ -106,10 +89,11 @@ def _matmul_rate(dtype: str, variant: str, device: DeviceSpec) -> float:
 
 
 def _product_seconds(kernel: Kernel, device: DeviceSpec) -> float:
-    seconds = kernel.flops / _matmul_rate(kernel.dtype, kernel.variant, device)
+    rate = _matmul_rate(kernel.dtype, kernel.variant, device)
     if len(kernel.dims) != 4 or not all(kernel.dims):
-        return seconds
-    setup = _FLOAT32_SETUP if kernel.dtype == "float32" and not kernel.variant else 1.0
+        return kernel.flops / rate
+    seconds = max(kernel.flops, 2 * math.prod(kernel.dims) if kernel.kind == "convolution" else 0) / rate
+    setup = min(max(rate / device.multiprocessors / _SETUP_FLOPS_PER_MULTIPROCESSOR, _LEAST_SETUP), 1)
     best, own = (_tiling_efficiency(dims, device.multiprocessors, setup) for dims in (_REFERENCE_PRODUCT, kernel.dims))
     # Larger products than the reference are no faster: the power limit sets their pace.
     return seconds * max(best / own, 1)
@@ -149,6 +133,8 @@ def _attention_seconds(kernel: Kernel, device: DeviceSpec) -> float:
     blocks = heads * math.ceil(queries / _QUERY_BLOCK) if queries >= _QUERY_BLOCK else math.inf
     efficiency = _useful_share(seen, blocks / device.multiprocessors, masked=seen < 0.75 * keys)
     efficiency /= _useful_share(_REFERENCE_KEYS, _REFERENCE_BLOCKS / device.multiprocessors, masked=True)
+    if queries >= _QUERY_BLOCK:  # A last block that is not full takes as long.
+        efficiency *= math.prod(size / _QUERY_BLOCK / math.ceil(size / _QUERY_BLOCK) for size in (queries, keys))
     if dropout:
         efficiency *= head_size / (head_size + _DROPOUT_FEATURES)
     return kernel.flops / (rate * efficiency * (1 if head_size == 128 else _OTHER_HEAD_SIZES))

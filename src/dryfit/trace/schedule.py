@@ -35,7 +35,8 @@ class Kernel(NamedTuple):
     dims: tuple[int, ...] = ()
     # Of a product: tf32 or unaligned, or +align4 or +align16 for the bytes to which its rows are aligned.
     # Of attention: flash, cudnn, efficient..., perhaps with +dropout. Of a collective: host. Of the host: python, for
-    # a dispatch through Python. Else strided, list or lookup, with how many elements, tensors or indices in `dims`.
+    # a dispatch through Python. Else list or lookup, with how many tensors or indices in `dims`; rows, with their
+    # count, width and reads; or strided, with its elements and perhaps how many it reads across their rows.
     variant: str = ""
     issued_by: str = "eager"  # or compiled, or graph
     group: Sequence[int] = ()  # a collective's global ranks, as a range where they are evenly spaced

@@ -14,6 +14,10 @@ RESULTS = -1  # The kernel's results are allocated. Without this step they come 
 RELEASE = -2  # The newest buffer that is still held is freed.
 
 
+class Copy(int):
+    """The size of a buffer that is filled with an operand in another layout, which takes time too."""
+
+
 @dataclass
 class Scratch:
     """`steps` are the sizes of buffers, in the order of taking. What is still held goes when the kernel returns."""
@@ -50,7 +54,7 @@ class Rules:
 
 def copies(*tensors: torch.Tensor | None) -> list[int]:
     """What calling ``contiguous()`` on each would allocate."""
-    return [tensor.nbytes for tensor in tensors if tensor is not None and not tensor.is_contiguous()]
+    return [Copy(tensor.nbytes) for tensor in tensors if tensor is not None and not tensor.is_contiguous()]
 
 
 def blas_copies(*matrices: torch.Tensor) -> list[int]:
@@ -62,4 +66,4 @@ def blas_copies(*matrices: torch.Tensor) -> list[int]:
         by_columns = (row_step == 1 or rows == 1) and (column_step >= max(1, rows) or columns == 1)
         return by_rows or by_columns
 
-    return [matrix.nbytes for matrix in matrices if not usable(matrix)]
+    return [Copy(matrix.nbytes) for matrix in matrices if not usable(matrix)]

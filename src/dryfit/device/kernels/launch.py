@@ -84,7 +84,7 @@ def _allocate_with_scratch(name: str, results: Sequence[Layout], scratch: Scratc
             elif step == RELEASE:
                 release_scratch([held.pop()])
             else:
-                held.append(take_scratch(step, name, site, device))
+                held.append(take_scratch(int(step), name, site, device))  # A saved run holds no Copy.
         if scratch.library:
             workspaces.require(scratch.library, site, device)
         if scratch.unmodelled:

@@ -54,7 +54,7 @@ class Plan:
             shapes = target.shapes.get(op.base) if not op.has_out else None
             result = shapes(**named) if shapes else _infer(op, meta_args, meta_kwargs)
             self.scratch = target.scratch_of(op.base, named, result)
-            self.work = work.describe(op, meta_args, meta_kwargs, result, on_host)
+            self.work = work.describe(op, meta_args, meta_kwargs, result, self.scratch, on_host)
         positions = {id(tensor): index for index, tensor in enumerate(inputs)} if op.written_parameters else {}
         self.fresh: list[Layout] = []
 

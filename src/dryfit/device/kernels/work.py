@@ -1,7 +1,6 @@
 """The work of an ATen operator, as the kernels that it launches. dryfit.timing turns each into a time."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,11 +8,10 @@ from torch.utils.flop_counter import flop_registry
 
 from dryfit.device.compat.operators import Arguments, Keywords, Operator, tensors_in
 from dryfit.device.compat.precision import uses_tf32
-from dryfit.device.core.layout import span
+from dryfit.device.core.scratch import Copy, Scratch
 from dryfit.device.core.state import sim
+from dryfit.device.kernels.traffic import HALVES, moved_bytes, with_access
 from dryfit.trace import Kernel
-
-Tensors = list[torch.Tensor]
 
 # The positions of each product's two factors.
 _PRODUCTS = {
@@ -21,16 +19,10 @@ _PRODUCTS = {
     **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), (0, 1)),
     **dict.fromkeys(("addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_", "addbmm"), (1, 2)),
 }
-# These read of their first argument only what they return.
-_GATHERS = {"embedding", "index", "index_select", "gather", "take", "masked_select", "_unsafe_index"}
-# These touch of their first argument only as much as they are given.
-_SCATTERS = {"_index_put_impl_", "index_put_", "index_add_", "index_copy_", "scatter_", "scatter_add_"}
 _ATTENTION_KERNELS = ("cudnn", "efficient", "flash")
-# A softmax keeps a row in shared memory if it fits. Else it reads it for the maximum, the sum and the result.
-_SHARED_MEMORY_BYTES = 48 << 10
-_HALVES = (torch.float16, torch.bfloat16)
 # cuBLAS has a kernel for each width of load. With odd rows of 16-bit numbers, it loads one element at a time.
 _ALIGNMENTS = {2: "unaligned", 4: "+align4", 8: "+align4", 16: "+align16", 32: ""}
+_CHANNEL_MULTIPLE = 8  # to which cuDNN pads 16-bit channels
 
 
 def settings() -> tuple[Any, ...]:
@@ -38,28 +30,27 @@ def settings() -> tuple[Any, ...]:
     return uses_tf32("matmul"), uses_tf32("conv")
 
 
-def describe(op: Operator, args: Arguments, kwargs: Keywords, result: Any, on_host: bool) -> tuple[Kernel, ...]:
+def describe(
+    op: Operator, args: Arguments, kwargs: Keywords, result: Any, scratch: Scratch | None, on_host: bool
+) -> tuple[Kernel, ...]:
     """The arguments and the result are meta tensors."""
-    given = tensors_in((*args, *kwargs.values()))
+    given, named = tensors_in((*args, *kwargs.values())), op.named(args, kwargs)
     fresh = [tensor for tensor in tensors_in([result]) if not any(tensor is other for other in given)]
     written = op.written(args, kwargs)
     dtype = str(given[0].dtype).removeprefix("torch.") if given else ""
-    kernel = Kernel(op.name, nbytes=_traffic(op, given, fresh, written), dtype=dtype)
+    kernel = Kernel(op.name, nbytes=moved_bytes(op, named, given, fresh, written), dtype=dtype)
+    before, after = _inner_copies(kernel, scratch, given), []
     if op.base in _PRODUCTS:
         left, right = (args[position] for position in _PRODUCTS[op.base])
         kernel = _product(kernel, left, right, [*fresh, *written][0])
-    elif "attention" in op.base and "query" in (named := op.named(args, kwargs)):
+    elif "attention" in op.base and "query" in named:
         kernel = _attention(kernel, op.base, named)
     elif "convolution" in op.base and op.overload.overloadpacket in flop_registry and not op.has_out:
         flops = flop_registry[op.overload.overloadpacket](*args, **kwargs, out_val=result)
-        kernel = _convolution(kernel, flops, op.named(args, kwargs))
-    elif op.base == "index_select" and args[0].dim() == 2 and args[1] == 0 and args[0].is_floating_point():
-        kernel = kernel._replace(variant="lookup", dims=(args[2].numel(),))  # what an embedding comes down to
-    elif (op.pointwise or op.base in ("copy_", "_to_copy", "clone")) and (fresh or written):
-        output = [*fresh, *written][0]
-        if not _is_vectorized(op, given, output):
-            kernel = kernel._replace(variant="strided", dims=(output.numel(),))
-    return (kernel._replace(kind=_kind(kernel.kind, on_host)),)
+        kernel, after = _convolution(kernel, flops, named), _bias_of_convolution(kernel, named, fresh)
+    elif fresh or written:
+        kernel = with_access(kernel, op, named, given, [*fresh, *written][0])
+    return tuple(each._replace(kind=_kind(each.kind, on_host)) for each in (*before, kernel, *after))
 
 
 def describe_list_update(op: Operator, nbytes: int, tensors: int, on_host: bool) -> tuple[Kernel, ...]:
@@ -67,43 +58,19 @@ def describe_list_update(op: Operator, nbytes: int, tensors: int, on_host: bool)
     return (Kernel(op.name, _kind("memory", on_host), nbytes=nbytes, dims=(tensors,), variant="list"),)
 
 
-def touched_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """An expanded tensor is read only once."""
-    return sum(min(tensor.numel(), span(tensor.shape, tensor.stride())) * tensor.element_size() for tensor in tensors)
-
-
 def _kind(kind: str, on_host: bool) -> str:
     return "host" if on_host and not sim.target.is_host else kind
 
 
-def _traffic(op: Operator, given: Tensors, fresh: Tensors, written: Tensors) -> int:
-    """The bytes that go to and from the device's memory."""
-    if op.base in _GATHERS:
-        return touched_bytes(given[1:]) + 2 * touched_bytes(fresh or written)
-    if op.base in _SCATTERS:
-        return 3 * touched_bytes(given[1:])
-    if op.base.startswith("nll_loss"):  # one element of each row
-        return touched_bytes([*fresh, *(tensor for tensor in given if tensor.dim() < 2)])
-    again: Tensors = [] if op.overwrites else written
-    if op.base in ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"):
-        row = given[0].shape[-1] * given[0].element_size() if given[0].dim() else 0
-        again = given[:1] * (1 if "backward" in op.base else 2) * (row > _SHARED_MEMORY_BYTES)
-    elif op.base.endswith("_norm_backward"):  # one pass for the input's gradient, another for the weight's
-        again = given[:2]
-    elif "batch_norm" in op.base or "group_norm" in op.base:  # one for the statistics, another for the result
-        again = given[:1]
-    return touched_bytes([*given, *fresh, *again])
-
-
-def _is_vectorized(op: Operator, given: Tensors, output: torch.Tensor) -> bool:
-    """Wide loads need operands that are dense, laid out alike and of one dtype. Else each element is located alone."""
-    operands = [tensor for tensor in given if tensor.dim()]
-    strides = [[step for size, step in zip(t.shape, t.stride(), strict=True) if size > 1] for t in (output, *operands)]
-    alike = all(each == strides[0] for each in strides) and all(tensor.numel() == output.numel() for tensor in operands)
-    dtypes = {tensor.dtype for tensor in (output, *operands)} - {torch.bool}
-    # Narrowing float32 has a kernel of its own.
-    narrows = not op.pointwise and output.dtype in _HALVES and dtypes - {output.dtype} == {torch.float32}
-    return alike and span(output.shape, output.stride()) <= output.numel() and (len(dtypes) <= 1 or narrows)
+def _inner_copies(kernel: Kernel, scratch: Scratch | None, given: list[torch.Tensor]) -> list[Kernel]:
+    """Of the operands that it cannot use as they lie."""
+    nbytes = sum(step for step in scratch.steps if isinstance(step, Copy)) if scratch else 0
+    if not nbytes:
+        return []
+    copies = kernel._replace(name=f"{kernel.name} (copies)", nbytes=2 * nbytes)
+    if "convolution" in kernel.name:  # cuDNN transposes in tiles, at the memory's rate.
+        return [copies]
+    return [copies._replace(variant="strided", dims=(nbytes // given[0].element_size(),))]
 
 
 def _product(kernel: Kernel, left: torch.Tensor, right: torch.Tensor, output: torch.Tensor) -> Kernel:
@@ -116,7 +83,7 @@ def _product(kernel: Kernel, left: torch.Tensor, right: torch.Tensor, output: to
     elif left.dim() == 2:
         k = math.ceil(k / max(batch, 1))
     variant = "tf32" if left.dtype == torch.float32 and uses_tf32("matmul") else ""
-    if variant or left.dtype in _HALVES:
+    if variant or left.dtype in HALVES:
         variant += _ALIGNMENTS[min(map(_row_alignment, (left, right, output)))]
     dtype = str(left.dtype).removeprefix("torch.")
     return kernel._replace(kind="matmul", flops=flops, dtype=dtype, dims=(batch, m, n, k), variant=variant)
@@ -158,5 +125,16 @@ def _convolution(kernel: Kernel, flops: int, named: Keywords) -> Kernel:
     filters, patch = max(weight.shape[0] // groups, 1), math.prod(weight.shape[1:])
     dims = (groups, flops // max(2 * groups * filters * patch, 1), filters, patch)
     variant = "tf32" if weight.dtype == torch.float32 and uses_tf32("conv") else ""
+    if weight.dtype in HALVES and groups == 1 and weight.shape[1] < _CHANNEL_MULTIPLE and not named.get("transposed"):
+        # An image's few channels have no fast kernel. The padding is not the model's arithmetic, so `dims` has it.
+        variant, dims = "unaligned", (*dims[:3], patch // max(weight.shape[1], 1) * _CHANNEL_MULTIPLE)
     # A depthwise convolution has too little to multiply for tiles to matter.
     return kernel._replace(kind="convolution", flops=flops, dims=dims if filters > 1 else (), variant=variant)
+
+
+def _bias_of_convolution(kernel: Kernel, named: Keywords, fresh: list[torch.Tensor]) -> list[Kernel]:
+    """cuDNN leaves it to ATen, which adds it or sums its gradient in a kernel of its own."""
+    kernel = kernel._replace(name=f"{kernel.name} (bias)")
+    if named.get("bias") is not None:
+        return [kernel._replace(nbytes=2 * fresh[0].nbytes, variant="strided", dims=(fresh[0].numel(),))]
+    return [kernel._replace(nbytes=named["grad_output"].nbytes)] if named.get("output_mask", [False])[-1] else []

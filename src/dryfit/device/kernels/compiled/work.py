@@ -6,7 +6,7 @@ import torch
 
 from dryfit.device.compat.compiler.tuning import KernelSource
 from dryfit.device.core.callsite import assume
-from dryfit.device.kernels.work import touched_bytes
+from dryfit.device.kernels.traffic import touched_bytes
 from dryfit.device.values.content import GUESSED, computing, value_of
 from dryfit.trace import Kernel
 

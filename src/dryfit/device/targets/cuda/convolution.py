@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dryfit.device.compat.layouts import suggested_memory_format
-from dryfit.device.core.scratch import RELEASE, RESULTS, Named, Scratch
+from dryfit.device.core.scratch import RELEASE, RESULTS, Copy, Named, Scratch
 from dryfit.device.core.state import sim
 from dryfit.device.targets.cuda.temporaries import rule
 
@@ -51,15 +51,18 @@ def _backward(
 
 
 def _copies(memory_format: torch.memory_format, *tensors: torch.Tensor) -> list[int]:
-    return [tensor.nbytes for tensor in tensors if not tensor.is_contiguous(memory_format=memory_format)]
+    return [Copy(tensor.nbytes) for tensor in tensors if not tensor.is_contiguous(memory_format=memory_format)]
+
+
+def _is_depthwise(named: Named) -> bool:
+    return not named["transposed"] and 1 < named["groups"] == named["input"].shape[1]
 
 
 def _uses_cudnn(named: Named) -> bool:
     """ATen has a depthwise kernel of its own for channels-first data, which takes no workspace."""
     input, weight = named["input"], named["weight"]
-    is_depthwise = not named["transposed"] and 1 < named["groups"] == input.shape[1]
     is_channels_first = _memory_format(input, weight) == torch.contiguous_format
-    return not (is_depthwise and is_channels_first and input.dtype != torch.float16)
+    return not (_is_depthwise(named) and is_channels_first and input.dtype != torch.float16)
 
 
 def _uses_tensor_cores(dtype: torch.dtype) -> bool:
@@ -94,6 +97,8 @@ def _scratch(named: Named, output: torch.Tensor, before: list[int]) -> Scratch:
         columns = math.prod(weight.shape[1:]) * positions * input.element_size()
         return Scratch([*before, RESULTS, columns], library="cublas")
     workspace = _workspace(named, output)
+    if not _is_depthwise(named):  # cuDNN has depthwise kernels for either layout.
+        workspace = Copy(workspace)
     return Scratch(
         [*before, RESULTS, *([workspace, RELEASE] if workspace else [])],
         unmodelled=_BENCHMARKED if torch.backends.cudnn.benchmark else _ESTIMATED,

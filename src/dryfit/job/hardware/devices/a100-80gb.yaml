@@ -20,7 +20,7 @@ rates:
     cudnn: {forward: 149, backward: 149}
     efficient: {forward: 91, backward: 91}
   memory_gbps: 1747
-  strided_gelements: 155
+  strided_gelements: 207
   host_gbps: 27.7
   kernel_us: 2.5
   launch_us: 20
@@ -42,7 +42,8 @@ sources:
   memory_gbps: >-
     Multiplications of 370 MB tensors in this card's trace in facebookresearch/HolisticTraceAnalysis f4d0062.
   strided_gelements: >-
-    Strided copies and tanh in the A100 traces of facebookresearch/HolisticTraceAnalysis f4d0062.
+    The H100's, scaled by multiprocessors and clock. The rotary embedding and the group norm that
+    linkedin/Liger-Kernel timed on A100s agree with it.
   host_gbps: >-
     Not measured: half of PCIe 5's.
   kernel_us: >-

@@ -20,7 +20,7 @@ rates:
     cudnn: {forward: 1211, backward: 945}
     efficient: {forward: 188, backward: 155}
   memory_gbps: 6420
-  strided_gelements: 296
+  strided_gelements: 395
   host_gbps: 55.4
   kernel_us: 1.8
   launch_us: 20
@@ -42,7 +42,7 @@ sources:
   memory_gbps: >-
     The fastest RMSNorm on a GB200 in NVIDIA/cudnn-frontend df73764, benchmark/norms.
   strided_gelements: >-
-    Not measured: the A100's, scaled by multiprocessors and clock.
+    Not measured: the H100's, scaled by multiprocessors and clock.
   host_gbps: >-
     nvbandwidth on PCIe 5 in stas00/ml-engineering 744d01e1.
   kernel_us: >-

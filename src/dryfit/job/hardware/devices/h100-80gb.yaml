@@ -20,7 +20,7 @@ rates:
     cudnn: {forward: 646, backward: 462}
     efficient: {forward: 161, backward: 138}
   memory_gbps: 3080
-  strided_gelements: 266
+  strided_gelements: 355
   host_gbps: 55.4
   kernel_us: 2.5
   launch_us: 20
@@ -42,7 +42,7 @@ sources:
   memory_gbps: >-
     Not measured: the 92% of the peak that pytorch/ao's roofline notes give for the HBM2e card.
   strided_gelements: >-
-    Not measured: the A100's, scaled by multiprocessors and clock.
+    The median of the strided copies, sums and products in this card's profiles in AMD-AGI/TraceLens 171dd747.
   host_gbps: >-
     nvbandwidth on PCIe 5 in stas00/ml-engineering 744d01e1.
   kernel_us: >-

@@ -20,7 +20,7 @@ rates:
     cudnn: {forward: 536, backward: 388}
     efficient: {forward: 134, backward: 116}
   memory_gbps: 2200
-  strided_gelements: 266
+  strided_gelements: 355
   host_gbps: 55.4
   kernel_us: 2.5
   launch_us: 20
@@ -40,7 +40,7 @@ sources:
   memory_gbps: >-
     Pointwise kernels on this card, in pytorch/ao's roofline_utils.py.
   strided_gelements: >-
-    Not measured: the A100's, scaled by multiprocessors and clock.
+    Not measured: that of h100-80gb, which has the same multiprocessors and clock.
   host_gbps: >-
     nvbandwidth on PCIe 5 in stas00/ml-engineering 744d01e1.
   kernel_us: >-

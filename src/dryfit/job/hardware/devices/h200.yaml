@@ -20,7 +20,7 @@ rates:
     cudnn: {forward: 644, backward: 541}
     efficient: {forward: 161, backward: 138}
   memory_gbps: 4180
-  strided_gelements: 266
+  strided_gelements: 355
   host_gbps: 55.4
   kernel_us: 2.4
   launch_us: 20
@@ -39,7 +39,7 @@ sources:
   memory_gbps: >-
     The fastest RMSNorm in NVIDIA/cudnn-frontend df73764, benchmark/norms.
   strided_gelements: >-
-    Not measured: the A100's, scaled by multiprocessors and clock.
+    Not measured: that of h100-80gb, which has the same multiprocessors and clock.
   host_gbps: >-
     nvbandwidth on PCIe 5 in stas00/ml-engineering 744d01e1.
   kernel_us: >-

@@ -20,7 +20,7 @@ rates:
     cudnn: {forward: 52, backward: 52}
     efficient: {forward: 26, backward: 26}
   memory_gbps: 260
-  strided_gelements: 120
+  strided_gelements: 160
   host_gbps: 27.7
   kernel_us: 1.6
   launch_us: 20
@@ -38,7 +38,7 @@ sources:
   memory_gbps: >-
     Not measured: the A100's share of the peak.
   strided_gelements: >-
-    Not measured: the A100's, scaled by multiprocessors and clock.
+    Not measured: the H100's, scaled by multiprocessors and clock.
   host_gbps: >-
     Not measured: half of PCIe 5's.
   kernel_us: >-

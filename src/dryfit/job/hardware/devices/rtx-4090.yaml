@@ -19,8 +19,8 @@ rates:
     flash: {forward: 151, backward: 99}
     cudnn: {forward: 151, backward: 99}
     efficient: {forward: 75, backward: 50}
-  memory_gbps: 875
-  strided_gelements: 328
+  memory_gbps: 920
+  strided_gelements: 438
   host_gbps: 27.7
   kernel_us: 1.6
   launch_us: 20
@@ -37,9 +37,9 @@ sources:
     flash is from apache/tvm's tl_doc/flash_perf.md, at 2,048 tokens. cudnn is taken to equal it, and efficient is the
     A100's share.
   memory_gbps: >-
-    Not measured: the A100's share of the peak.
+    Copies on this card in xytpai/nvbench's README.
   strided_gelements: >-
-    Not measured: the A100's, scaled by multiprocessors and clock.
+    Not measured: the H100's, scaled by multiprocessors and clock.
   host_gbps: >-
     Not measured: half of PCIe 5's.
   kernel_us: >-
