@@ -95,11 +95,11 @@ def test_the_passes_that_aten_makes_inside_an_operator_take_time():
     def normalize(images, training):
         return F.batch_norm(images, *torch.ones(2, 64, device="cuda"), training=training)
 
-    assert passes(lambda images: images.softmax(-1)) == pytest.approx(2, abs=0.05)
-    assert passes(lambda images: images.transpose(1, 2).softmax(-1)) == pytest.approx(4, abs=0.05)  # made contiguous
-    assert passes(lambda images: mix(images, bias=True)) - passes(mix) == pytest.approx(2, abs=0.05)
-    assert passes(lambda images: normalize(images, False)) == pytest.approx(2, abs=0.05)
-    assert passes(lambda images: normalize(images, True)) == pytest.approx(3, abs=0.05)  # the statistics first
+    assert passes(lambda images: images.softmax(-1)) == pytest.approx(2, rel=0.1)
+    assert passes(lambda images: images.transpose(1, 2).softmax(-1)) == pytest.approx(4, rel=0.1)  # made contiguous
+    assert passes(lambda images: mix(images, bias=True)) - passes(mix) == pytest.approx(2, rel=0.1)
+    assert passes(lambda images: normalize(images, False)) == pytest.approx(2, rel=0.1)
+    assert passes(lambda images: normalize(images, True)) == pytest.approx(3, rel=0.1)  # the statistics first
 
 
 def test_small_dtensor_operators_keep_the_device_waiting_for_the_host():

@@ -13,8 +13,9 @@ _LIST_BANDWIDTH, _STRIDED_BANDWIDTH = 0.85, 0.82
 # Norms and Inductor's reductions finish each row before they can write it. So do ATen's softmax and layer norm.
 _REDUCTION_BANDWIDTH, _ROW_BANDWIDTH = 0.73, 0.85
 _REDUCTIONS = re.compile(r"triton_(red|per)_|aten\.(native_layer|_fused_rms)_norm")
-# Such pauses do not show where the memory moves less than this while a strided kernel does one element.
-_PAUSE_BYTES = 6.3
+# Those shares hold where the memory moves this much while a strided kernel does one element, as on A100 and H100.
+# Against slower memory, the same pauses weigh less.
+_MEASURED_BALANCE = 8.5
 _TRANSPOSED_BYTES = 20  # what an element costs that is read across the rows of its tensor
 
 # The time of an element, against that of a strided kernel's.
@@ -33,14 +34,13 @@ _SOFTMAX_COST, _UNALIGNED_SOFTMAX_COST = 1.1, 2.0
 
 def streaming_seconds(kernel: Kernel, memory_gbps: float, strided_gelements: float) -> float:
     nbytes = max(kernel.nbytes, _TRANSPOSED_BYTES * sum(kernel.dims[1:]) if kernel.variant == "strided" else 0)
-    if kernel.variant == "list":
-        gbps = _LIST_BANDWIDTH * memory_gbps
-    else:
-        gbps = max(_share_of_bandwidth(kernel) * memory_gbps, min(_PAUSE_BYTES * strided_gelements, memory_gbps))
-    return max(nbytes / gbps, _strided_elements(kernel) / strided_gelements) / 1e9
+    pauses = (1 / _share_of_bandwidth(kernel) - 1) * min(memory_gbps / strided_gelements / _MEASURED_BALANCE, 1)
+    return max(nbytes / memory_gbps * (1 + pauses), _strided_elements(kernel) / strided_gelements) / 1e9
 
 
 def _share_of_bandwidth(kernel: Kernel) -> float:
+    if kernel.variant == "list":
+        return _LIST_BANDWIDTH
     if kernel.variant == "strided":
         return 1 if kernel.dims[1:] else _STRIDED_BANDWIDTH
     if kernel.variant == "rows":
