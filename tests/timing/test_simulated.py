@@ -133,6 +133,25 @@ def test_ddp_hides_all_but_its_last_bucket_and_counts_every_ranks_tokens():
     assert time.hidden_communication_seconds == pytest.approx(8 * 190e-6, rel=0.15)
 
 
+def test_arithmetic_that_is_not_timed_is_named():
+    def left_out(work):
+        def script():
+            model = nn.Linear(1024, 1024).cuda()
+            model.register_forward_hook(lambda module, given, output: work(output.detach()) and None)
+            train(model, torch.ones(1024, 1024, device="cuda"))
+
+        return " ".join(dry_run(script).time.left_out)
+
+    def own_operator(matrix):
+        from dryfit.hooks import record_kernel
+
+        record_kernel("selective_scan", [matrix], [matrix])
+
+    assert "arithmetic" not in left_out(lambda matrix: [matrix.norm(), matrix.softmax(-1), matrix[0].sort()])
+    assert "(linalg_eigh, sort)" in left_out(lambda matrix: [torch.linalg.eigh(matrix[:64, :64]), matrix.sort()])
+    assert "(selective_scan)" in left_out(own_operator)
+
+
 def test_a_device_without_rates_gets_no_time_and_says_how_to_supply_them():
     def script():
         train(nn.Linear(8, 8).cuda(), torch.ones(8, device="cuda"))

@@ -7,7 +7,7 @@ import click
 
 from dryfit.planner.results import Plan, Plans
 from dryfit.planner.scripts import rejection
-from dryfit.reports.step_time import ERROR_RANGE, format_rate, measured_error
+from dryfit.reports.step_time import format_rate, measured_error
 from dryfit.trace.units import format_bytes
 
 _FAILURES_SHOWN = 3
@@ -39,11 +39,11 @@ def print_plans(result: Plans, pasted: Words, by_price: bool) -> None:
     if not result.plans:
         click.echo(_advice(result))
         return
-    if best.cost is None:
+    if best.cost is None or best.run.time is None:
         click.echo(best.run.time_note or "There are no step times, since no optimizer stepped.")
     else:
         click.echo("Times are predictions, without data loading, stragglers, evaluation, checkpoints and restarts.")
-        click.echo(measured_error(ERROR_RANGE))
+        click.echo(measured_error(best.run.time.error_range))
     click.echo(f"Next, for the full report and its assumptions:\n   {best.command}")
 
 

@@ -1,6 +1,6 @@
 """The predicted time of a run's step, and the sentences that the terminal and the page say about it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,11 +9,14 @@ from dryfit.reports.hardware import saved_device, saved_settings
 from dryfit.reports.results import RankTime, Run, StepTime
 from dryfit.timing import Step, time_steps
 from dryfit.timing.kernels import HOST_MEMORY_GBPS
+from dryfit.timing.streaming import unknown_arithmetic
 from dryfit.timing.throughput import count_tokens, model_flops
-from dryfit.trace.schedule import LAUNCH, Entry
+from dryfit.trace.schedule import LAUNCH, Entry, Kernel
 
 # Predicted over measured, less one, at its lowest and highest on built-in cards: `python benchmarks/step_times.py`.
-ERROR_RANGE = (-0.24, 0.12)
+_ERROR_RANGE = (-0.24, 0.11)
+_CONVOLUTIONAL_ERROR_RANGE = (-0.21, 0.32)  # `python benchmarks/vision_times.py`
+_NAMES_SHOWN = 3
 _LARGE_BYTES = 1 << 20
 PARTS = {
     "compute": "compute",
@@ -58,13 +61,14 @@ def predict(
     parts = _rank_time(slowest).model_dump()
     parts["bubble_seconds"] += seconds - slowest.seconds
     parts["step_seconds"] = seconds
+    kernels = _distinct_kernels(steps.values())
     time = StepTime(
         **parts,
         tokens_per_step=tokens,
         tokens_per_second=tokens / seconds if tokens else None,
         mfu=flops / seconds / (device.half_tflops * 1e12) if flops else None,
-        error_range=ERROR_RANGE,
-        left_out=tuple(_left_out(settings, slowest, steps, schedules[slowest.rank])),
+        error_range=_CONVOLUTIONAL_ERROR_RANGE if _convolves(kernels) else _ERROR_RANGE,
+        left_out=(*_left_out(settings, slowest, steps, schedules[slowest.rank]), *_work_left_out(kernels)),
         ranks=tuple(map(_rank_time, steps.values())),
     )
     return Prediction(time, steps=steps)
@@ -97,6 +101,28 @@ def _left_out(
     all_are_here = settings.get("ranks") in ("auto", "all") and len(steps) > 1
     if senders - set(steps) and not all_are_here:
         left_out.append("waiting for the ranks that send to these, and so a pipeline's bubble")
+    return left_out
+
+
+def _distinct_kernels(steps: Iterable[Step]) -> list[Kernel]:
+    # By id, since hashing a kernel is slow. A repeated stretch was timed in an earlier step or micro-batch.
+    parts = [part for step in steps for part in (step, *set(step.repetitions.values()))]
+    return list({id(entry.subject): entry.subject for part in parts for entry in part.launches.entries}.values())
+
+
+def _convolves(kernels: Sequence[Kernel]) -> bool:
+    return any(kernel.kind == "convolution" for kernel in kernels)
+
+
+def _work_left_out(kernels: Sequence[Kernel]) -> list[str]:
+    left_out = []
+    if names := list(dict.fromkeys(filter(None, map(unknown_arithmetic, kernels)))):
+        more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
+        left_out.append(
+            f"the arithmetic of kernels that are timed only by their bytes ({', '.join(names[:_NAMES_SHOWN])}{more})"
+        )
+    if any(kernel.name.startswith("aten._thnn_fused_") for kernel in kernels):
+        left_out.append("what cuDNN saves by fusing an RNN's cells")
     return left_out
 
 
