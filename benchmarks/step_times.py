@@ -70,7 +70,7 @@ def main():
     built_in = [(case, time) for case, time in results if "other_card" not in case]
     print_errors("All", results)
     print_errors("On cards that are built in", built_in)
-    print_errors("Of those, held out from every choice", [pair for pair in built_in if pair[0].get("held_out")])
+    print_errors("Of those, held out", [pair for pair in built_in if pair[0].get("held_out")])
     # By the time for each token, where the batches differ.
     print_order(
         (
