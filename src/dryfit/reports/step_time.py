@@ -1,6 +1,6 @@
 """The predicted time of a run's step, and the sentences that the terminal and the page say about it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -104,10 +104,11 @@ def _left_out(
     return left_out
 
 
-def _distinct_kernels(steps: Iterable[Step]) -> list[Kernel]:
-    # By id, since hashing a kernel is slow. A repeated stretch was timed in an earlier step or micro-batch.
-    parts = [part for step in steps for part in (step, *set(step.repetitions.values()))]
-    return list({id(entry.subject): entry.subject for part in parts for entry in part.launches.entries}.values())
+def _distinct_kernels(steps: Collection[Step]) -> list[Kernel]:
+    repeated = {like for step in steps for like in step.repetitions.values()}
+    parts = [*(step.launches for step in steps), *(like.launches for like in repeated)]
+    # By id, since hashing a kernel is slow.
+    return list({id(entry.subject): entry.subject for part in parts for entry in part.entries}.values())
 
 
 def _convolves(kernels: Sequence[Kernel]) -> bool:
