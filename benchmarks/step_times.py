@@ -1,6 +1,6 @@
 """Predicted against published step times, and how often two layouts come out in the measured order.
 
-python benchmarks/step_times.py [WORD]           simulates the cases whose id has WORD; float8 ones need torchao
+python benchmarks/step_times.py [WORD]           simulates the cases whose id has WORD; some need torchao or DeepSpeed
 python benchmarks/step_times.py --keep FOLDER    keeps the runs there, and only times again those that it finds
 """
 
