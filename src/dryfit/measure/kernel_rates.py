@@ -61,12 +61,14 @@ class Bench:
 def measure_rates(bench: Bench) -> dict[str, Any]:
     """What the device lacks is left out."""
     elements = bench.sizes.buffer_bytes // 2
-    dense, row = bench.random(elements // 1024, 1024), torch.ones(1024, device=bench.device, dtype=torch.bfloat16)
+    dense = bench.random(elements // 1024, 1024)
+    # Single bytes, so that a card with slow memory is still bound by locating its elements.
+    narrow, row = (torch.ones(shape, device=bench.device, dtype=torch.uint8) for shape in (dense.shape, 1024))
     rates = {
         "matmul_tflops": _matmul_rates(bench),
         "attention_tflops": _attention_rates(bench) or None,
         "memory_gbps": 2 * dense.nbytes / bench.seconds(dense.neg_) / 1e9,
-        "strided_gelements": elements / bench.seconds(lambda: dense.mul_(row)) / 1e9,
+        "strided_gelements": elements / bench.seconds(lambda: narrow.mul_(row)) / 1e9,
         "launch_us": _launch_seconds(bench) * 1e6,
     }
     if bench.device.type == "cuda":

@@ -16,7 +16,6 @@ _REDUCTIONS = re.compile(r"triton_(red|per)_|aten\.(native_layer|_fused_rms)_nor
 # Those shares hold where the memory moves this much while a strided kernel does one element, as on A100 and H100.
 # Against slower memory, the same pauses weigh less.
 _MEASURED_BALANCE = 8.5
-_TRANSPOSED_BYTES = 20  # what an element costs that is read across the rows of its tensor
 
 # The time of an element, against that of a strided kernel's.
 _ELEMENT_COSTS = {
@@ -24,6 +23,7 @@ _ELEMENT_COSTS = {
     "aten.native_group_norm.default": 2.75,
     "aten.native_group_norm_backward.default": 2.75,
 }
+_TRANSPOSED_COST = 2.7  # of one that is read across the rows of its tensor
 # On 16-bit numbers these are bound by arithmetic. What each moves while a strided kernel does one element.
 _BYTES_PER_ELEMENT_TIME = {"aten.native_dropout.default": 5.6, "aten.gelu.default": 6.3}
 _LAYER_NORM_COST, _LAYER_NORM_STRIDE = 0.77, 512  # its block takes this many elements of a row at a time
@@ -52,16 +52,15 @@ def unknown_arithmetic(kernel: Kernel) -> str:
 
 
 def streaming_seconds(kernel: Kernel, memory_gbps: float, strided_gelements: float) -> float:
-    nbytes = max(kernel.nbytes, _TRANSPOSED_BYTES * sum(kernel.dims[1:]) if kernel.variant == "strided" else 0)
     pauses = (1 / _share_of_bandwidth(kernel) - 1) * min(memory_gbps / strided_gelements / _MEASURED_BALANCE, 1)
-    return max(nbytes / memory_gbps * (1 + pauses), _strided_elements(kernel) / strided_gelements) / 1e9
+    return max(kernel.nbytes / memory_gbps * (1 + pauses), _strided_elements(kernel) / strided_gelements) / 1e9
 
 
 def _share_of_bandwidth(kernel: Kernel) -> float:
     if kernel.variant == "list":
         return _LIST_BANDWIDTH
     if kernel.variant == "strided":
-        return 1 if kernel.dims[1:] else _STRIDED_BANDWIDTH
+        return _STRIDED_BANDWIDTH
     if kernel.variant == "rows":
         return _ROW_BANDWIDTH if kernel.dims[2] == 1 else 1  # Rows that are read again are long, with few pauses.
     return _REDUCTION_BANDWIDTH if _REDUCTIONS.match(kernel.name) else 1
@@ -70,7 +69,7 @@ def _share_of_bandwidth(kernel: Kernel) -> float:
 def _strided_elements(kernel: Kernel) -> float:
     """How many a strided kernel would do in the time that this one's instructions take."""
     if kernel.variant == "strided":
-        return kernel.dims[0] * _ELEMENT_COSTS.get(kernel.name, 1)
+        return max(kernel.dims[0] * _ELEMENT_COSTS.get(kernel.name, 1), sum(kernel.dims[1:]) * _TRANSPOSED_COST)
     if kernel.variant == "rows":
         rows, width, reads = kernel.dims
         if "layer_norm" in kernel.name:
