@@ -63,8 +63,9 @@ def main():
                 folder = (args.keep or Path(scratch)) / case["id"]
                 if not (folder / "rank_0").exists():
                     simulate(launcher, case, folder)
-                results.append((case, time := (run := load(folder)).time))
-                real, ours = case["step_seconds"], time.step_seconds
+                run = load(folder)
+                results.append((case, run.time))
+                real, ours = case["step_seconds"], run.time.step_seconds
                 where = f"{case['world_size']} x {run.device.name}"
                 print(f"| {case['id']} | {where} | {real:.4g} | {ours:.4g} | {ours / real - 1:+.1%} |", flush=True)
     built_in = [(case, time) for case, time in results if "other_card" not in case]

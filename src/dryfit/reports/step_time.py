@@ -5,19 +5,16 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from dryfit.job.devices import DeviceSpec
+from dryfit.reports import time_left_out
 from dryfit.reports.hardware import saved_device, saved_settings
 from dryfit.reports.results import RankTime, Run, StepTime
 from dryfit.timing import Step, time_steps
-from dryfit.timing.kernels import HOST_MEMORY_GBPS
-from dryfit.timing.streaming import unknown_arithmetic
 from dryfit.timing.throughput import count_tokens, model_flops
-from dryfit.trace.schedule import LAUNCH, Entry, Kernel
+from dryfit.trace.schedule import Entry, Kernel
 
 # Predicted over measured, less one, at its lowest and highest on built-in cards: `python benchmarks/step_times.py`.
 _ERROR_RANGE = (-0.24, 0.11)
 _CONVOLUTIONAL_ERROR_RANGE = (-0.21, 0.32)  # `python benchmarks/vision_times.py`
-_NAMES_SHOWN = 3
-_LARGE_BYTES = 1 << 20
 PARTS = {
     "compute": "compute",
     "communication": "exposed communication",
@@ -62,13 +59,18 @@ def predict(
     parts["bubble_seconds"] += seconds - slowest.seconds
     parts["step_seconds"] = seconds
     kernels = _distinct_kernels(steps.values())
+    convolves = any(kernel.kind == "convolution" for kernel in kernels)
     time = StepTime(
         **parts,
         tokens_per_step=tokens,
         tokens_per_second=tokens / seconds if tokens else None,
         mfu=flops / seconds / (device.half_tflops * 1e12) if flops else None,
-        error_range=_CONVOLUTIONAL_ERROR_RANGE if _convolves(kernels) else _ERROR_RANGE,
-        left_out=(*_left_out(settings, slowest, steps, schedules[slowest.rank]), *_work_left_out(kernels)),
+        error_range=_CONVOLUTIONAL_ERROR_RANGE if convolves else _ERROR_RANGE,
+        left_out=(
+            *time_left_out.ALWAYS,
+            *time_left_out.of_schedule(settings, slowest, steps, schedules[slowest.rank]),
+            *time_left_out.of_kernels(kernels),
+        ),
         ranks=tuple(map(_rank_time, steps.values())),
     )
     return Prediction(time, steps=steps)
@@ -85,46 +87,11 @@ def _tokens(job: dict[str, Any], first_rank: Step, world_size: int) -> int | Non
     return count_tokens(first_rank, world_size)
 
 
-def _left_out(
-    settings: dict[str, Any], slowest: Step, steps: Mapping[int, Step], schedule: Sequence[Entry]
-) -> list[str]:
-    left_out = ["data loading", "stragglers", "lowered power limits", "the script's own Python"]
-    if slowest.number == 0:
-        left_out.append("the steady state (only the first step ran)")
-    large = [entry.subject for entry in schedule if entry.action == LAUNCH and entry.subject.nbytes > _LARGE_BYTES]
-    if any(kernel.variant == "host" for kernel in large):
-        left_out.append("collectives of host tensors")
-    if slowest.host > 0.05 * slowest.seconds and any(kernel.kind == "host" for kernel in large):
-        left_out.append(f"your host's own speed (its work is timed at {HOST_MEMORY_GBPS} GB/s)")
-    collectives = (each.kernel for step in steps.values() for each in step.launches.of_kind("collective"))
-    senders = {kernel.peer for kernel in collectives if kernel.name == "recv"}
-    all_are_here = settings.get("ranks") in ("auto", "all") and len(steps) > 1
-    if senders - set(steps) and not all_are_here:
-        left_out.append("waiting for the ranks that send to these, and so a pipeline's bubble")
-    return left_out
-
-
 def _distinct_kernels(steps: Collection[Step]) -> list[Kernel]:
     repeated = {like for step in steps for like in step.repetitions.values()}
     parts = [*(step.launches for step in steps), *(like.launches for like in repeated)]
     # By id, since hashing a kernel is slow.
     return list({id(entry.subject): entry.subject for part in parts for entry in part.entries}.values())
-
-
-def _convolves(kernels: Sequence[Kernel]) -> bool:
-    return any(kernel.kind == "convolution" for kernel in kernels)
-
-
-def _work_left_out(kernels: Sequence[Kernel]) -> list[str]:
-    left_out = []
-    if names := list(dict.fromkeys(filter(None, map(unknown_arithmetic, kernels)))):
-        more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
-        left_out.append(
-            f"the arithmetic of kernels that are timed only by their bytes ({', '.join(names[:_NAMES_SHOWN])}{more})"
-        )
-    if any(kernel.name.startswith("aten._thnn_fused_") for kernel in kernels):
-        left_out.append("what cuDNN saves by fusing an RNN's cells")
-    return left_out
 
 
 def format_seconds(seconds: float) -> str:

@@ -31,25 +31,6 @@ _LAYER_NORM_COST, _LAYER_NORM_STRIDE = 0.77, 512  # its block takes this many el
 _WARP_ROW, _ALIGNED_ROW = 2048, 8
 _SOFTMAX_COST, _UNALIGNED_SOFTMAX_COST = 1.1, 2.0
 
-# Solvers take milliseconds even on small matrices. The others do much more than read their input once.
-_SOLVERS = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|geqrf|ormqr")
-_MANY_PASSES = re.compile(
-    r"_fft_|_[cp]dist|sort|topk|kthvalue|(nan)?median|mode|_?unique|_ctc_loss|grid_sampler|multin"
-)
-_GENERATED = re.compile(r"triton_(poi|red|per|for)_")
-_NOTABLE_BYTES = 1 << 20
-
-
-def unknown_arithmetic(kernel: Kernel) -> str:
-    """The kernel's short name if it may take far longer than its bytes do, as a hand-written one may."""
-    if kernel.kind != "memory" or _GENERATED.match(kernel.name):
-        return ""
-    is_notable = kernel.nbytes > _NOTABLE_BYTES
-    if not kernel.name.startswith("aten."):
-        return kernel.name.removesuffix(".default") if is_notable else ""
-    name = kernel.name.split(".")[1]
-    return name.lstrip("_") if _SOLVERS.match(name) or (is_notable and _MANY_PASSES.match(name)) else ""
-
 
 def streaming_seconds(kernel: Kernel, memory_gbps: float, strided_gelements: float) -> float:
     pauses = (1 / _share_of_bandwidth(kernel) - 1) * min(memory_gbps / strided_gelements / _MEASURED_BALANCE, 1)

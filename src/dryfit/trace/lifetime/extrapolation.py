@@ -70,7 +70,10 @@ class Repetition:
 
     def has_passing_rise(self, steps_each: int) -> bool:
         """Whether sizes rise evenly, and a skip would not go on with that."""
-        return self.is_regular and _lasting_size_steps(_read(self._stretches()), steps_each) is None
+        if not self.is_known:
+            return False
+        iterations = _read(self._stretches())
+        return _size_steps(iterations) is not None and _lasting_size_steps(iterations, steps_each) is None
 
     def has_settled(self, steps_each: int) -> bool:
         """Not while sizes rise that may do so by chance, as three batches of 10, 11 and 12 tokens."""
