@@ -23,7 +23,7 @@ def result(job, need, compute=1.0, communication=0.0, transfer=0.0, bubble=0.0, 
     parts = {"compute": compute, "communication": communication, "transfer": transfer, "bubble": bubble, "host": 0}
     seconds = {f"{name}_seconds": value for name, value in (parts | {"step": sum(parts.values())}).items()}
     time = StepTime.model_construct(
-        **seconds, step=1, hidden_communication_seconds=0, tokens_per_step=tokens, error_range=(0, 0)
+        **seconds, step=1, hidden_communication_seconds=0, tokens_per_step=tokens, error_range=(0, 0), left_out=()
     )
     run = Run(source="dry_run", ranks=[rank], world_size=job.topology.world_size, device={"name": job.device.name})
     sharing = min(job.topology.world_size, job.device.devices_per_node)

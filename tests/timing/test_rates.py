@@ -1,4 +1,4 @@
-"""Single kernels and collectives against published times. None of these figures went into a device's or link's file."""
+"""Single kernels and collectives against published times. Comments say which are not independent."""
 
 import pytest
 import torch
@@ -36,6 +36,7 @@ def gated_mlp(empty):
 
 
 # Forward passes of plain PyTorch in linkedin/Liger-Kernel ead96b61, benchmark/data/all_benchmark_data.csv.
+# The first three were seen while the rates of memory-bound kernels were chosen.
 @pytest.mark.parametrize(
     ("forward", "milliseconds"),
     [(cross_entropy, 20.726), (rms_norm, 1.919), (rotary_embedding, 3.817), (gated_mlp, 36.291)],
@@ -47,7 +48,8 @@ def test_layers_on_an_a100(forward, milliseconds):
     assert dry_run(script, gpu="a100-80gb").time.compute_seconds * 1e3 == pytest.approx(milliseconds, rel=0.1)
 
 
-# OWLv2's profile in AMD-AGI/TraceLens, tests/traces/h100. The constants come from other models' profiles.
+# OWLv2's profile in AMD-AGI/TraceLens, tests/traces/h100. These were seen while the constants were chosen,
+# so they only keep the rules from being lost.
 @pytest.mark.parametrize(
     ("call", "microseconds"),
     [

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from dryfit.job.devices import CATALOGUE
+from dryfit.reports.time_left_out import ALWAYS
 
 
 @pytest.mark.parametrize(("size", "blocks"), [(64, 2), (8192, 20)])
@@ -150,6 +151,25 @@ def test_arithmetic_that_is_not_timed_is_named():
     assert "arithmetic" not in left_out(lambda matrix: [matrix.norm(), matrix.softmax(-1), matrix[0].sort()])
     assert "(linalg_eigh, sort)" in left_out(lambda matrix: [torch.linalg.eigh(matrix[:64, :64]), matrix.sort()])
     assert "(selective_scan)" in left_out(own_operator)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "world", "guess"),
+    [
+        ("h100-80gb", 8, None),
+        ("rtx-4090", 2, None),
+        ("rtx-4090", 8, "more than 2 devices"),
+        ("a100-80gb", 16, "22.1 GB/s"),
+        ({"memory": "48GiB", "half_tflops": 362, "memory_gbps": 864}, 2, "scaled from another's"),
+    ],
+)
+def test_hardware_that_is_only_assumed_is_named(gpu, world, guess):
+    def script():
+        dist.init_process_group("nccl")
+        train(nn.parallel.DistributedDataParallel(nn.Linear(64, 64).cuda()), torch.ones(8, 64, device="cuda"))
+
+    others = [each for each in dry_run(script, world, gpu=gpu, ranks=[0]).time.left_out if each not in ALWAYS]
+    assert [guess in each for each in others] == ([True] if guess else [])
 
 
 def test_a_device_without_rates_gets_no_time_and_says_how_to_supply_them():

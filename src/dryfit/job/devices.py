@@ -59,6 +59,7 @@ class DeviceSpec:
     rates: Rates | None = None
     link: Link | None = field(default=None, hash=False)
     network: Network | None = field(default=None, hash=False)
+    has_scaled_rates: bool = field(default=False, compare=False)  # from another card's, by the data sheets' peaks
 
     @property
     def has_rates(self) -> bool:
@@ -119,7 +120,8 @@ def resolve_device(gpu: str | CustomDevice, npu: bool = False) -> DeviceSpec:
     states_speed = gpu.rates or (gpu.half_tflops and (gpu.like or gpu.memory_gbps))
     if not states_speed and not (gpu.like and "rates" in base):
         figures |= {"rates": None, "link": None, "network": None}
-    return _spec(figures)
+    is_scaled = not gpu.rates and bool(gpu.half_tflops or gpu.float32_tflops or gpu.memory_gbps)
+    return _spec(figures | {"has_scaled_rates": is_scaled})
 
 
 def _squeezed(name: str) -> str:

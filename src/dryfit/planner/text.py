@@ -7,6 +7,7 @@ import click
 
 from dryfit.planner.results import Plan, Plans
 from dryfit.planner.scripts import rejection
+from dryfit.reports import time_left_out
 from dryfit.reports.step_time import format_rate, measured_error
 from dryfit.trace.units import format_bytes
 
@@ -43,6 +44,8 @@ def print_plans(result: Plans, pasted: Words, by_price: bool) -> None:
         click.echo(best.run.time_note or "There are no step times, since no optimizer stepped.")
     else:
         click.echo("Times are predictions, without data loading, stragglers, evaluation, checkpoints and restarts.")
+        if others := [each for each in best.run.time.left_out if each not in time_left_out.ALWAYS]:
+            click.echo(f"Plan 1's time also leaves out {', '.join(others)}.")
         click.echo(measured_error(best.run.time.error_range))
     click.echo(f"Next, for the full report and its assumptions:\n   {best.command}")
 

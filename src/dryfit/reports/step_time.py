@@ -69,6 +69,7 @@ def predict(
         left_out=(
             *time_left_out.ALWAYS,
             *time_left_out.of_schedule(settings, slowest, steps, schedules[slowest.rank]),
+            *time_left_out.of_hardware(kernels, device),
             *time_left_out.of_kernels(kernels),
         ),
         ranks=tuple(map(_rank_time, steps.values())),

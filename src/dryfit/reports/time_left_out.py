@@ -1,9 +1,11 @@
 """What a predicted step time guesses or does not model, as phrases for the result."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dryfit.job.devices import DeviceSpec
 from dryfit.timing import Step
 from dryfit.timing.kernels import HOST_MEMORY_GBPS
 from dryfit.trace.schedule import LAUNCH, Entry, Kernel
@@ -35,6 +37,19 @@ def of_schedule(
     all_are_here = settings.get("ranks") in ("auto", "all") and len(steps) > 1
     if senders - set(steps) and not all_are_here:
         left_out.append("waiting for the ranks that send to these, and so a pipeline's bubble")
+    return left_out
+
+
+def of_hardware(kernels: Sequence[Kernel], device: DeviceSpec) -> list[str]:
+    assert device.link and device.network
+    left_out = ["this card's own efficiency (its rates are scaled from another's)"] if device.has_scaled_rates else []
+    groups = {kernel.group for kernel in kernels if kernel.kind == "collective" and kernel.variant != "host"}
+    by_node = [Counter(member // device.devices_per_node for member in group) for group in groups]
+    measured = max(size for tables in device.link.microseconds.values() for size in tables)
+    if any(max(counts.values()) > measured for counts in by_node):
+        left_out.append(f"how more than {measured} devices share a node's links (which can be several times slower)")
+    if any(len(counts) > 1 for counts in by_node):
+        left_out.append(f"your cluster's own network (it is timed at {device.network.gbps:.3g} GB/s for each device)")
     return left_out
 
 
